@@ -1,0 +1,8 @@
+qwick_library(backend qwick_checkpoint ${CMAKE_DL_LIBS})
+if(EXISTS ${CMAKE_CURRENT_SOURCE_DIR}/cpu/CMakeLists.txt)
+  add_subdirectory(cpu)
+  target_link_libraries(qwick_backend PRIVATE qwick_cpu)
+endif()
+if(QWICK_CUDA)
+  add_subdirectory(cuda)
+endif()

@@ -1,0 +1,164 @@
+#pragma once
+
+// The fused operations that a decoder is made of, and the memory that they work on.
+
+#include <functional>
+#include <memory>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "backend/step_plan.h"
+#include "checkpoint/model_config.h"
+#include "quant/stored_matrix.h"
+
+namespace qwick {
+
+// Memory on a back end's device, in a layout that only that back end knows. It must not outlive the back end.
+struct Resource {
+  virtual ~Resource() = default;
+};
+struct Matrix : Resource {};
+struct Vector : Resource {};
+struct Activations : Resource {};  // one row for each row of the step
+struct KvCache : Resource {};      // one layer's pages
+struct DeltaCache : Resource {};   // one layer's states and rings, for every slot
+
+enum class Precision {
+  kFull,     // FP32: the residual stream, router scores and logits
+  kWorking,  // BF16 or better
+};
+
+// RMS norm, with the epsilon of the config.
+using Norm = Vector;
+
+struct AttentionWeights {
+  std::unique_ptr<Norm> query_norm;  // null for none
+  std::unique_ptr<Norm> key_norm;
+};
+
+struct DeltaWeights {
+  std::unique_ptr<Vector> conv;
+  std::unique_ptr<Vector> decay_rate;
+  std::unique_ptr<Vector> dt_bias;
+  std::unique_ptr<Norm> norm;
+};
+
+struct FeedForwardWeights {
+  std::unique_ptr<Matrix> gate;
+  std::unique_ptr<Matrix> up;
+  std::unique_ptr<Matrix> down;
+};
+
+// The most that one step may bring.
+struct StepLimits {
+  int max_rows = 0;
+  int max_logit_rows = 0;
+  int num_slots = 0;
+  int max_length = 0;  // of one sequence
+};
+
+// How the engine should drive a back end.
+struct BackendTraits {
+  std::string description;  // for the log: the device, and what was chosen for it
+  // Steps that may be begun before the first is collected: 2 where the device works while the host plans.
+  int max_steps_in_flight = 1;
+  int default_max_rows = 0;
+  int default_num_slots = 0;
+  bool grows_on_demand = false;  // caches take memory only as they are used
+};
+
+struct DeviceMemory {
+  size_t total_bytes = 0;
+  size_t free_bytes = 0;
+};
+
+// The hardware's own limits, as measured.
+struct DeviceRates {
+  double read_bytes_per_second = 0;
+  double bf16_operations_per_second = 0;
+  double fp8_operations_per_second = 0;  // the BF16 rate where there is no faster one
+};
+
+// One thread at a time uses a back end. Running out of memory and device faults throw Error.
+class Backend {
+ public:
+  virtual ~Backend() = default;
+
+  virtual BackendTraits traits() const = 0;
+  virtual DeviceMemory memory() const = 0;
+  virtual DeviceRates measure_rates() = 0;
+
+  // What `configure` will take, and what one layer's DeltaCache takes for each slot.
+  virtual size_t scratch_bytes(const ModelConfig& config, const StepLimits& limits) const = 0;
+  virtual size_t delta_slot_bytes(const DeltaShape& shape) const = 0;
+  // What make_activations takes for each value.
+  virtual size_t activation_bytes(Precision precision) const = 0;
+
+  // Called once, before anything is made or run. It allocates all scratch, so that a step allocates none.
+  virtual void configure(const ModelConfig& config, const StepLimits& limits) = 0;
+
+  // These copy; the source may go once they return.
+  virtual std::unique_ptr<Matrix> load_matrix(const StoredMatrix& stored) = 0;
+  virtual std::unique_ptr<Vector> load_vector(std::span<const float> values) = 0;
+
+  // New memory holds anything, NaN included. Keys and values are BF16; the delta rule's state is FP32.
+  virtual std::unique_ptr<Activations> make_activations(int max_rows, int width, Precision precision) = 0;
+  virtual std::unique_ptr<KvCache> make_kv_cache(int num_pages) = 0;
+  virtual std::unique_ptr<DeltaCache> make_delta_cache() = 0;
+
+  // A step is begin_step, the operations below, and end_step. Its results are collected later, oldest first:
+  // one for each logit row.
+  virtual void begin_step(const StepPlan& plan) = 0;
+  // Samples or scores the logit rows, and may overwrite `logits`.
+  virtual void end_step(Activations& logits) = 0;
+  virtual std::vector<TokenResult> collect_step() = 0;
+
+  // Returns a faster way to call `operations` inside any later step. They must always be the same calls.
+  virtual std::function<void()> record(std::function<void()> operations) { return operations; }
+
+  // residual = table[token]. A step's first operation.
+  virtual void embed(const Matrix& table, Activations& residual) = 0;
+
+  // out = weights * norm(residual) + bias. `bias` may be null. `out` has either precision.
+  virtual void norm_project(const Activations& residual, const Norm& norm, const Matrix& weights,
+                            const Vector* bias, Activations& out) = 0;
+
+  // QK norm, RoPE, cache write, causal attention and the output gate. May overwrite `projected`.
+  virtual void attend(Activations& projected, const AttentionWeights& weights, KvCache& cache,
+                      Activations& out) = 0;
+
+  // Causal convolution, gated delta rule and gated norm. May overwrite `projected`.
+  virtual void delta_rule(Activations& projected, const DeltaWeights& weights, DeltaCache& cache,
+                          Activations& out) = 0;
+
+  // residual += weights * in.
+  virtual void project_add(const Activations& in, const Matrix& weights, Activations& residual) = 0;
+
+  // With x = norm(residual): residual += down * (SiLU(gate * x) . up * x).
+  virtual void feed_forward(const Norm& norm, const FeedForwardWeights& weights, Activations& residual) = 0;
+
+  // The same for each row's chosen experts and the shared one, weighted. `scores` is the router's output,
+  // [num_experts + 1] a row: the num_chosen largest are taken (the lowest index among equals) and weighted by
+  // their softmax, and the sigmoid of the last weights the shared expert.
+  virtual void mix_experts(const Norm& norm, const Activations& scores, const FeedForwardWeights& routed,
+                           const FeedForwardWeights& shared, Activations& residual) = 0;
+
+  // logits[i] = head * norm(residual[logit_rows[i].row]).
+  virtual void project_logits(const Activations& residual, const Norm& norm, const Matrix& head,
+                              Activations& logits) = 0;
+
+  // For checks: the first rows, as dense FP32. These wait for the device.
+  virtual std::vector<float> read(const Activations& activations, int num_rows) = 0;
+  virtual void write(std::span<const float> values, Activations& activations) = 0;
+  // For checks: fills the cache with NaN.
+  virtual void poison(KvCache& cache) = 0;
+  virtual void poison(DeltaCache& cache) = 0;
+};
+
+// One layer's keys and values for one page.
+constexpr size_t kv_page_bytes(const AttentionShape& shape) {
+  return size_t{2} * kPageTokens * shape.num_kv_heads * shape.head_size * sizeof(uint16_t);
+}
+
+}  // namespace qwick

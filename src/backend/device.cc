@@ -1,0 +1,71 @@
+#include "backend/device.h"
+
+#include <dlfcn.h>
+
+#include <cstdlib>
+#include <filesystem>
+#include <fstream>
+#include <string_view>
+
+#include "base/error.h"
+
+namespace qwick {
+namespace {
+
+namespace fs = std::filesystem;
+
+std::string first_word(const fs::path& path) {
+  std::string word;
+  std::ifstream(path) >> word;
+  return word;
+}
+
+// A card with no driver bound to it. One that has a driver but no device file was not given to this
+// container.
+bool has_driverless_card() {
+  std::error_code ignored;
+  for (const auto& device : fs::directory_iterator("/sys/bus/pci/devices", ignored)) {
+    const bool is_nvidia_display = first_word(device.path() / "vendor") == "0x10de" &&
+                                   first_word(device.path() / "class").starts_with("0x03");
+    const fs::path driver = fs::read_symlink(device.path() / "driver", ignored).filename();
+    if (is_nvidia_display && (driver.empty() || driver == "nouveau")) return true;
+  }
+  return false;
+}
+
+std::unique_ptr<Backend> open_cuda_backend() {
+  const fs::path module = fs::read_symlink("/proc/self/exe").parent_path() / "libqwick_cuda.so";
+  if (!fs::exists(module)) {
+    throw Error(
+        "this build has no CUDA back end ({} is missing). Install the CUDA toolkit 13 and build again with "
+        "./run build, or pass --device cpu",
+        module.string());
+  }
+  // Never closed: the back end's code must outlive every object that it made.
+  void* library = dlopen(module.c_str(), RTLD_NOW | RTLD_LOCAL);
+  void* entry = library != nullptr ? dlsym(library, "qwick_open_cuda_backend") : nullptr;
+  if (entry == nullptr) {
+    throw Error("cannot load the CUDA back end: {}. Install the CUDA 13 libraries, or pass --device cpu",
+                dlerror());
+  }
+  return std::unique_ptr<Backend>(reinterpret_cast<Backend* (*)()>(entry)());
+}
+
+}  // namespace
+
+bool has_nvidia_gpu() {
+  if (const char* visible = std::getenv("CUDA_VISIBLE_DEVICES")) {
+    if (std::string_view(visible).empty() || std::string_view(visible) == "-1") return false;
+  }
+  const bool is_under_wsl = fs::exists("/usr/lib/wsl/lib/libcuda.so.1");
+  return fs::exists("/dev/nvidiactl") || is_under_wsl || has_driverless_card();
+}
+
+std::unique_ptr<Backend> open_backend(const DeviceOptions& options) {
+  if (options.device == Device::kCuda || (options.device == Device::kAuto && has_nvidia_gpu())) {
+    return open_cuda_backend();
+  }
+  throw Error("this build has no CPU back end");
+}
+
+}  // namespace qwick

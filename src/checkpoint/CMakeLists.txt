@@ -1,0 +1,2 @@
+add_library(qwick_checkpoint INTERFACE)
+target_link_libraries(qwick_checkpoint INTERFACE qwick_quant)

@@ -1,0 +1,58 @@
+#pragma once
+
+// A decoder's tensors in one canonical layout. Matrices are [outputs, inputs] views of the checkpoint's
+// files. Norm gains are final: where a family stores w and means 1 + w, the 1 has been added.
+
+#include <optional>
+#include <variant>
+#include <vector>
+
+#include "quant/stored_matrix.h"
+
+namespace qwick {
+
+struct AttentionTensors {
+  StoredMatrix input;             // rows as AttentionShape lays them out
+  std::vector<float> input_bias;  // empty for none
+  std::vector<float> query_norm;  // [head_size], or empty for none
+  std::vector<float> key_norm;
+  StoredMatrix output;
+};
+
+struct DeltaTensors {
+  StoredMatrix input;             // rows as DeltaShape lays them out
+  std::vector<float> conv;        // [conv_width, kConvTaps]; the last tap meets the newest token
+  std::vector<float> decay_rate;  // [num_value_heads]: -exp(A_log)
+  std::vector<float> dt_bias;     // [num_value_heads]
+  std::vector<float> norm;        // [kDeltaHeadSize]
+  StoredMatrix output;
+};
+
+// Each of the three has one format throughout.
+struct FeedForwardTensors {
+  StoredMatrix gate;
+  StoredMatrix up;
+  StoredMatrix down;
+};
+
+struct ExpertTensors {
+  StoredMatrix router;        // [num_experts + 1, hidden]; the last row gates the shared expert
+  FeedForwardTensors routed;  // the experts one below the other: gate is [num_experts * width, hidden]
+  FeedForwardTensors shared;
+};
+
+struct LayerTensors {
+  std::vector<float> mixer_norm;
+  std::variant<AttentionTensors, DeltaTensors> mixer;
+  std::vector<float> feed_forward_norm;
+  std::variant<FeedForwardTensors, ExpertTensors> feed_forward;
+};
+
+struct ModelTensors {
+  StoredMatrix embedding;
+  std::vector<LayerTensors> layers;
+  std::vector<float> final_norm;
+  std::optional<StoredMatrix> head;  // absent when tied to the embedding
+};
+
+}  // namespace qwick

@@ -1,0 +1,1 @@
+qwick_library(model qwick_backend)

@@ -1,0 +1,164 @@
+#include "model/decoder.h"
+
+#include <algorithm>
+
+namespace qwick {
+namespace {
+
+size_t bytes_of(const AttentionTensors& tensors) { return tensors.input.bytes() + tensors.output.bytes(); }
+size_t bytes_of(const DeltaTensors& tensors) { return tensors.input.bytes() + tensors.output.bytes(); }
+size_t bytes_of(const FeedForwardTensors& tensors) {
+  return tensors.gate.bytes() + tensors.up.bytes() + tensors.down.bytes();
+}
+size_t bytes_of(const ExpertTensors& tensors) {
+  return tensors.router.bytes() + bytes_of(tensors.routed) + bytes_of(tensors.shared);
+}
+
+}  // namespace
+
+DecoderFootprint decoder_footprint(const Backend& backend, const ModelConfig& config,
+                                   const ModelTensors& tensors, const StepLimits& limits) {
+  DecoderFootprint footprint;
+  footprint.weight_bytes = tensors.embedding.bytes() + (tensors.head ? tensors.head->bytes() : 0);
+  const auto bytes = [](const auto& part) { return bytes_of(part); };
+  for (const LayerTensors& layer : tensors.layers) {
+    footprint.weight_bytes += std::visit(bytes, layer.mixer) + std::visit(bytes, layer.feed_forward);
+  }
+
+  const size_t rows = limits.max_rows;
+  const size_t full_values = rows * (config.hidden_size + config.feed_forward.num_experts + 1) +
+                             static_cast<size_t>(limits.max_logit_rows) * config.vocab_size;
+  const size_t working_values = rows * (config.attention.input_width() + config.attention.output_width() +
+                                        config.delta.input_width() + config.delta.output_width());
+  footprint.scratch_bytes = backend.scratch_bytes(config, limits) +
+                            full_values * backend.activation_bytes(Precision::kFull) +
+                            working_values * backend.activation_bytes(Precision::kWorking);
+
+  const size_t num_delta_layers = std::ranges::count(config.layers, MixerKind::kDelta);
+  footprint.slot_bytes = num_delta_layers * backend.delta_slot_bytes(config.delta);
+  footprint.page_bytes = (config.layers.size() - num_delta_layers) * kv_page_bytes(config.attention);
+  return footprint;
+}
+
+class Decoder::Loader {
+ public:
+  Loader(Backend& backend, int num_pages, const std::function<void(size_t)>& on_progress)
+      : backend_(backend), num_pages_(num_pages), on_progress_(on_progress) {}
+
+  std::unique_ptr<Matrix> matrix(const StoredMatrix& stored) {
+    auto loaded = backend_.load_matrix(stored);
+    if (on_progress_) on_progress_(stored.bytes());
+    return loaded;
+  }
+
+  std::unique_ptr<Vector> vector(const std::vector<float>& values) {
+    return values.empty() ? nullptr : backend_.load_vector(values);
+  }
+
+  Layer layer(const LayerTensors& tensors) {
+    Layer layer;
+    layer.mixer_norm = vector(tensors.mixer_norm);
+    layer.feed_forward_norm = vector(tensors.feed_forward_norm);
+    const auto load_part = [&](const auto& part) { load(part, layer); };
+    std::visit(load_part, tensors.mixer);
+    std::visit(load_part, tensors.feed_forward);
+    return layer;
+  }
+
+ private:
+  FeedForwardWeights feed_forward(const FeedForwardTensors& tensors) {
+    return {matrix(tensors.gate), matrix(tensors.up), matrix(tensors.down)};
+  }
+
+  void load(const AttentionTensors& tensors, Layer& layer) {
+    layer.mixer_input = matrix(tensors.input);
+    layer.mixer_bias = vector(tensors.input_bias);
+    layer.mixer = AttentionMixer{{vector(tensors.query_norm), vector(tensors.key_norm)},
+                                 backend_.make_kv_cache(num_pages_)};
+    layer.mixer_output = matrix(tensors.output);
+  }
+
+  void load(const DeltaTensors& tensors, Layer& layer) {
+    layer.mixer_input = matrix(tensors.input);
+    layer.mixer = DeltaMixer{
+        {vector(tensors.conv), vector(tensors.decay_rate), vector(tensors.dt_bias), vector(tensors.norm)},
+        backend_.make_delta_cache()};
+    layer.mixer_output = matrix(tensors.output);
+  }
+
+  void load(const FeedForwardTensors& tensors, Layer& layer) { layer.feed_forward = feed_forward(tensors); }
+
+  void load(const ExpertTensors& tensors, Layer& layer) {
+    layer.router = matrix(tensors.router);
+    layer.routed = feed_forward(tensors.routed);
+    layer.feed_forward = feed_forward(tensors.shared);
+  }
+
+  Backend& backend_;
+  int num_pages_;
+  const std::function<void(size_t)>& on_progress_;
+};
+
+Decoder::Decoder(Backend& backend, const ModelConfig& config, const ModelTensors& tensors,
+                 const StepLimits& limits, int num_pages, const std::function<void(size_t)>& on_progress)
+    : backend_(backend) {
+  backend.configure(config, limits);
+  Loader load(backend, num_pages, on_progress);
+  embedding_ = load.matrix(tensors.embedding);
+  for (const LayerTensors& layer : tensors.layers) layers_.push_back(load.layer(layer));
+  final_norm_ = load.vector(tensors.final_norm);
+  if (tensors.head) head_ = load.matrix(*tensors.head);
+
+  const auto mixer_activations = [&](const auto& shape) {
+    return MixerActivations{
+        backend.make_activations(limits.max_rows, shape.input_width(), Precision::kWorking),
+        backend.make_activations(limits.max_rows, shape.output_width(), Precision::kWorking)};
+  };
+  residual_ = backend.make_activations(limits.max_rows, config.hidden_size, Precision::kFull);
+  attention_ = mixer_activations(config.attention);
+  if (config.delta.num_value_heads > 0) delta_ = mixer_activations(config.delta);
+  if (const int num_experts = config.feed_forward.num_experts; num_experts > 0) {
+    router_scores_ = backend.make_activations(limits.max_rows, num_experts + 1, Precision::kFull);
+  }
+  logits_ = backend.make_activations(limits.max_logit_rows, config.vocab_size, Precision::kFull);
+  recorded_ = backend.record([this] { run_operations(); });
+}
+
+void Decoder::forward(const StepPlan& plan) {
+  backend_.begin_step(plan);
+  recorded_();
+}
+
+void Decoder::poison_caches() {
+  for (Layer& layer : layers_) std::visit([&](auto& mixer) { backend_.poison(*mixer.cache); }, layer.mixer);
+}
+
+void Decoder::run_operations() {
+  backend_.embed(*embedding_, *residual_);
+  for (Layer& layer : layers_) run_layer(layer);
+  backend_.project_logits(*residual_, *final_norm_, head_ ? *head_ : *embedding_, *logits_);
+}
+
+void Decoder::run_layer(Layer& layer) {
+  auto* attention = std::get_if<AttentionMixer>(&layer.mixer);
+  auto& [projected, mixed] = attention != nullptr ? attention_ : delta_;
+  backend_.norm_project(*residual_, *layer.mixer_norm, *layer.mixer_input, layer.mixer_bias.get(),
+                        *projected);
+  if (attention != nullptr) {
+    backend_.attend(*projected, attention->weights, *attention->cache, *mixed);
+  } else {
+    auto& delta = std::get<DeltaMixer>(layer.mixer);
+    backend_.delta_rule(*projected, delta.weights, *delta.cache, *mixed);
+  }
+  backend_.project_add(*mixed, *layer.mixer_output, *residual_);
+
+  if (layer.router) {
+    backend_.norm_project(*residual_, *layer.feed_forward_norm, *layer.router, nullptr, *router_scores_);
+    backend_.mix_experts(*layer.feed_forward_norm, *router_scores_, layer.routed, layer.feed_forward,
+                         *residual_);
+  } else {
+    backend_.feed_forward(*layer.feed_forward_norm, layer.feed_forward, *residual_);
+  }
+}
+
+}  // namespace qwick

@@ -1,0 +1,83 @@
+#pragma once
+
+#include <functional>
+#include <memory>
+#include <variant>
+#include <vector>
+
+#include "backend/backend.h"
+#include "checkpoint/model_tensors.h"
+
+namespace qwick {
+
+// What a decoder takes on its device, known before it is loaded.
+struct DecoderFootprint {
+  size_t weight_bytes = 0;
+  size_t scratch_bytes = 0;  // activations and the back end's own
+  size_t slot_bytes = 0;     // recurrent state of one sequence, all layers
+  size_t page_bytes = 0;     // keys and values of kPageTokens tokens, all layers
+};
+
+DecoderFootprint decoder_footprint(const Backend& backend, const ModelConfig& config,
+                                   const ModelTensors& tensors, const StepLimits& limits);
+
+// The one decoder that every supported family is, with its weights and caches on a back end.
+class Decoder {
+ public:
+  // Configures `backend`, which must outlive the decoder. `on_progress` gets the bytes of each matrix loaded.
+  Decoder(Backend& backend, const ModelConfig& config, const ModelTensors& tensors, const StepLimits& limits,
+          int num_pages, const std::function<void(size_t)>& on_progress = {});
+  Decoder(const Decoder&) = delete;
+  Decoder& operator=(const Decoder&) = delete;
+
+  // Begins a step and computes its logits. Backend::end_step(logits()) finishes it.
+  void forward(const StepPlan& plan);
+  Activations& logits() { return *logits_; }
+
+  // For checks: fills every cache with NaN.
+  void poison_caches();
+
+ private:
+  struct AttentionMixer {
+    AttentionWeights weights;
+    std::unique_ptr<KvCache> cache;
+  };
+  struct DeltaMixer {
+    DeltaWeights weights;
+    std::unique_ptr<DeltaCache> cache;
+  };
+  struct Layer {
+    std::unique_ptr<Norm> mixer_norm;
+    std::unique_ptr<Matrix> mixer_input;
+    std::unique_ptr<Vector> mixer_bias;
+    std::variant<AttentionMixer, DeltaMixer> mixer;
+    std::unique_ptr<Matrix> mixer_output;
+    std::unique_ptr<Norm> feed_forward_norm;
+    FeedForwardWeights feed_forward;  // the shared expert, where there is a router
+    std::unique_ptr<Matrix> router;
+    FeedForwardWeights routed;
+  };
+  // A mixer's input and output. The two kinds differ in width.
+  struct MixerActivations {
+    std::unique_ptr<Activations> projected;
+    std::unique_ptr<Activations> mixed;
+  };
+  class Loader;
+
+  void run_operations();
+  void run_layer(Layer& layer);
+
+  Backend& backend_;
+  std::unique_ptr<Matrix> embedding_;
+  std::vector<Layer> layers_;
+  std::unique_ptr<Norm> final_norm_;
+  std::unique_ptr<Matrix> head_;  // null when tied
+  std::unique_ptr<Activations> residual_;
+  MixerActivations attention_;
+  MixerActivations delta_;
+  std::unique_ptr<Activations> router_scores_;
+  std::unique_ptr<Activations> logits_;
+  std::function<void()> recorded_;
+};
+
+}  // namespace qwick

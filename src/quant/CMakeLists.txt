@@ -1,0 +1,1 @@
+qwick_library(quant qwick_base)

@@ -1,0 +1,1 @@
+qwick_test(base qwick_base)
