@@ -1,0 +1,54 @@
+#pragma once
+
+#include <cstddef>
+#include <filesystem>
+#include <memory>
+
+#include "checkpoint/model_config.h"
+#include "checkpoint/model_tensors.h"
+
+namespace qwick {
+
+class TensorSource;
+
+enum class LoadFormat {
+  kSafetensors,
+  kDummy,  // random weights, from config.json alone
+};
+
+struct TensorTotals {
+  size_t count = 0;
+  size_t bytes = 0;
+};
+
+// Where every tensor of the files went. All zero for dummy weights.
+struct TensorAccount {
+  TensorTotals decoder;
+  TensorTotals vision;  // left unread, as are the next two
+  TensorTotals mtp;
+  TensorTotals redundant;  // the copy of a tied head, and RoPE tables
+};
+
+// A model's folder, opened. It reads the vectors and only maps the matrices, so it must outlive any use of
+// `tensors()`.
+class Checkpoint {
+ public:
+  // Throws Error for a model that is damaged, or that we cannot compute exactly.
+  explicit Checkpoint(std::filesystem::path folder, LoadFormat format = LoadFormat::kSafetensors);
+  Checkpoint(Checkpoint&&) noexcept;
+  ~Checkpoint();
+
+  const std::filesystem::path& folder() const { return folder_; }
+  const ModelConfig& config() const { return config_; }
+  const ModelTensors& tensors() const { return tensors_; }
+  const TensorAccount& account() const { return account_; }
+
+ private:
+  std::filesystem::path folder_;
+  std::unique_ptr<TensorSource> source_;
+  ModelConfig config_;
+  ModelTensors tensors_;
+  TensorAccount account_;
+};
+
+}  // namespace qwick

@@ -1,0 +1,26 @@
+#pragma once
+
+#include <filesystem>
+#include <string>
+
+#include "base/error.h"
+
+namespace qwick {
+
+// The hub refuses the model, lacks it or cannot be reached, and the cache holds no whole copy.
+class HubUnavailable : public Error {
+ public:
+  using Error::Error;
+};
+
+// What a download must bring beside config.json and generation_config.json.
+struct ModelNeeds {
+  bool weights = true;
+  bool tokenizer = true;  // with the chat template
+};
+
+// The folder of a model. `name` is a folder, "tiny" for the bundled model, or the hub's
+// "owner/name[@revision]", which is downloaded into the Hugging Face cache as the HF_* variables say.
+std::filesystem::path find_model(const std::string& name, ModelNeeds needs = {});
+
+}  // namespace qwick
