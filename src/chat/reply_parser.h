@@ -1,0 +1,48 @@
+#pragma once
+
+#include <string>
+#include <string_view>
+#include <vector>
+
+namespace qwick {
+
+// Where the prompt leaves the reply's think block.
+enum class ThinkBlock {
+  kUnopened,  // the model may open it with its first text
+  kOpen,
+  kClosed,
+};
+
+struct ReplyEvent {
+  enum class Kind { kReasoning, kContent };
+  Kind kind;
+  std::string text;  // never empty
+};
+
+// Sorts generated text into reasoning and content as it arrives. Each loses its leading newlines and its
+// trailing whitespace, and the result does not depend on where the text was cut.
+class ReplyParser {
+ public:
+  explicit ReplyParser(ThinkBlock start);
+
+  // Text that may yet prove to be a tag or trailing whitespace is held back.
+  std::vector<ReplyEvent> push(std::string_view text);
+
+  // At the end of the reply, for whatever reason.
+  std::vector<ReplyEvent> finish();
+
+  // Whether the text so far ends inside the think block.
+  bool is_reasoning() const { return is_reasoning_; }
+
+ private:
+  void parse(bool is_final, std::vector<ReplyEvent>& events);
+  void emit(std::string_view text, std::vector<ReplyEvent>& events);
+
+  bool may_open_;  // nothing but newlines has come yet, so an opening tag would count
+  bool is_reasoning_;
+  bool has_text_ = false;   // of the current kind
+  std::string unread_;      // the start of what may be a tag
+  std::string whitespace_;  // goes out only if text follows it
+};
+
+}  // namespace qwick

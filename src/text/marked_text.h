@@ -1,0 +1,42 @@
+#pragma once
+
+#include <cstddef>
+#include <string>
+#include <string_view>
+#include <vector>
+
+namespace qwick {
+
+// Text that knows which of its bytes came from a request. Those never become part of a special token.
+class MarkedText {
+ public:
+  MarkedText() = default;
+  static MarkedText trusted(std::string text);
+  static MarkedText from_request(std::string text);
+
+  const std::string& str() const { return text_; }
+  size_t size() const { return text_.size(); }
+  size_t memory_bytes() const { return text_.size() + marks_.size() * sizeof(Range); }
+
+  // Whether any byte of [begin, end) came from a request.
+  bool has_mark(size_t begin, size_t end) const;
+
+  void append(std::string_view text, bool is_from_request);
+  void append(const MarkedText& other) { append(other, 0, other.size()); }
+  void append(const MarkedText& other, size_t begin, size_t end);
+  MarkedText slice(size_t begin, size_t end) const;
+
+ private:
+  struct Range {
+    size_t begin;
+    size_t end;
+  };
+
+  void mark(size_t begin, size_t end);
+  std::vector<Range>::const_iterator first_mark_ending_after(size_t offset) const;
+
+  std::string text_;
+  std::vector<Range> marks_;  // in order, and never touching
+};
+
+}  // namespace qwick
