@@ -1,0 +1,70 @@
+#pragma once
+
+#include <condition_variable>
+#include <functional>
+#include <memory>
+#include <mutex>
+#include <thread>
+
+#include "engine/memory_plan.h"
+#include "engine/request.h"
+
+namespace qwick {
+
+class Scheduler;
+class Tokenizer;
+
+// A loaded model and the thread that steps it. Any thread may call any method.
+class Engine {
+ public:
+  // Plans memory, logs the plan, loads the weights and warms up. `backend` and `tokenizer` must outlive the
+  // engine; the tensors may go at once. With a null tokenizer, outputs have no text. Replies end at
+  // config.end_tokens. `on_progress` gets the bytes of weights loaded so far, and of all.
+  Engine(Backend& backend, const ModelConfig& config, const ModelTensors& tensors, const Tokenizer* tokenizer,
+         const EngineOptions& options, const std::function<void(size_t, size_t)>& on_progress = {});
+  // Ends what is still running with Finish::kError.
+  ~Engine();
+
+  const MemoryPlan& plan() const { return plan_; }
+  int max_length() const { return plan_.limits.max_length; }
+
+  // Throws InvalidRequest for a bad request, and Error once the engine has failed; `on_output` is then never
+  // called.
+  RequestId submit(Request request, OutputHandler on_output);
+
+  // Ends one choice, or all, with Finish::kCancelled within a step. Those that have ended are left alone.
+  void cancel(RequestId id, std::optional<int> choice = {});
+
+  // A fault of the back end ends every request with Finish::kError, and the engine serves no more.
+  std::optional<std::string> failure() const;
+  // `handler` gets the failure's message: on the engine's thread, or at once if it has already happened.
+  void on_failure(std::function<void(const std::string&)> handler);
+
+ private:
+  using Command = std::function<void(Scheduler&)>;
+
+  bool step();
+  void warm_up();
+  bool take_commands(bool may_sleep);
+  void run();
+
+  Backend& backend_;
+  const Tokenizer* tokenizer_;
+  const int vocab_size_;
+  const int max_steps_in_flight_;
+  const MemoryPlan plan_;
+  Decoder decoder_;
+  std::unique_ptr<Scheduler> scheduler_;
+
+  mutable std::mutex mutex_;  // guards the members below
+  std::condition_variable wake_;
+  std::vector<Command> commands_;
+  RequestId next_id_ = 0;
+  bool is_stopping_ = false;
+  std::optional<std::string> failure_;
+  std::function<void(const std::string&)> on_failure_;
+
+  std::thread thread_;
+};
+
+}  // namespace qwick

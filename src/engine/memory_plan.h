@@ -1,0 +1,39 @@
+#pragma once
+
+// Decides, before anything is loaded, how long and how many sequences a device can hold.
+
+#include <optional>
+
+#include "model/decoder.h"
+
+namespace qwick {
+
+// Each has the meaning of vLLM's flag of the same name. What is left unset is chosen to fit the device.
+struct EngineOptions {
+  std::optional<int> max_model_len;
+  std::optional<int> max_num_seqs;
+  std::optional<int> max_num_batched_tokens;
+  std::optional<double> gpu_memory_utilization;  // of the device's total memory
+  std::optional<size_t> kv_cache_memory_bytes;   // overrides gpu_memory_utilization
+};
+
+struct MemoryPlan {
+  StepLimits limits;
+  int num_pages = 0;
+  DecoderFootprint footprint;
+
+  size_t state_bytes() const { return limits.num_slots * footprint.slot_bytes; }
+  size_t kv_bytes() const { return num_pages * footprint.page_bytes; }
+  size_t total_bytes() const {
+    return footprint.weight_bytes + footprint.scratch_bytes + state_bytes() + kv_bytes();
+  }
+};
+
+// Throws an Error that names what does not fit, and what would.
+MemoryPlan plan_memory(const Backend& backend, const ModelConfig& config, const ModelTensors& tensors,
+                       const EngineOptions& options);
+
+// Says what was chosen and how memory is spent.
+void log_memory_plan(const MemoryPlan& plan, const Backend& backend, const ModelConfig& config);
+
+}  // namespace qwick

@@ -1,0 +1,80 @@
+#pragma once
+
+// What goes into the engine, and what comes out.
+
+#include <functional>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "backend/step_plan.h"
+#include "base/error.h"
+
+namespace qwick {
+
+constexpr int kMaxChoices = 128;
+constexpr int kMaxLogitBiases = 1024;
+constexpr int kMaxStopTokens = 1024;
+
+using RequestId = uint64_t;
+
+struct Request {
+  std::vector<TokenId> prompt;
+  // Lowered to what the window leaves, which is also the default. With 0 the prompt is only scored.
+  std::optional<int> max_tokens;
+  int num_choices = 1;
+
+  Sampling sampling;             // a top_k of -1 is taken as 0; its seed is not read
+  std::optional<uint64_t> seed;  // each choice derives its own from it; a random one by default
+  std::vector<LogitBias> logit_biases;
+
+  std::vector<std::string> stop_strings;  // these need a tokenizer
+  std::vector<TokenId> stop_tokens;
+  bool ignore_eos = false;  // go on past the model's end tokens, though not past stop_tokens
+  bool skip_special_tokens = true;
+
+  // If set, log-probabilities are wanted, with this many of the likeliest tokens beside each.
+  std::optional<int> num_top_logprobs;
+  std::optional<int> num_top_prompt_logprobs;
+};
+
+enum class Finish {
+  kNone,  // more follows
+  kEndToken,
+  kStopToken,
+  kStopString,
+  kLength,
+  kCancelled,
+  kError,
+};
+
+// One token of one choice, or the choice's end, or both. Each choice ends exactly once.
+struct Output {
+  int choice = 0;
+  // The token that ends a reply is given too, though an end or stop token adds no text.
+  std::optional<TokenResult> token;
+  // Whole UTF-8 characters. Text that may be the start of a stop string comes later or never.
+  std::string text;
+  // In a choice's first output, if wanted: entry i scores prompt token i + 1.
+  std::vector<TokenResult> prompt_logprobs;
+  Finish finish = Finish::kNone;
+  std::string detail;  // the stop string for kStopString, and the message for kError
+};
+
+// Runs on the engine's thread, between steps, so it must neither block nor throw. It may submit and cancel.
+using OutputHandler = std::function<void(Output)>;
+
+class PromptTooLong : public InvalidRequest {
+ public:
+  PromptTooLong(size_t num_tokens, int max_length)
+      : InvalidRequest(
+            "This model's maximum context length is {} tokens, for the prompt and the reply together, but "
+            "the "
+            "prompt has {}.",
+            max_length, num_tokens) {}
+};
+
+// Throws InvalidRequest, naming the field as the APIs do, unless every number and token id is in range.
+void check_request(const Request& request, int vocab_size, int max_length);
+
+}  // namespace qwick
