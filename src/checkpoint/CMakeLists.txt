@@ -1,2 +1,3 @@
-add_library(qwick_checkpoint INTERFACE)
-target_link_libraries(qwick_checkpoint INTERFACE qwick_quant)
+qwick_library(checkpoint qwick_quant)
+# RoPE's frequencies are rounded after every operation, as transformers rounds them.
+target_compile_options(qwick_checkpoint PRIVATE -ffp-contract=off)

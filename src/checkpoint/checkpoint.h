@@ -3,13 +3,13 @@
 #include <cstddef>
 #include <filesystem>
 #include <memory>
+#include <vector>
 
+#include "base/mapped_file.h"
 #include "checkpoint/model_config.h"
 #include "checkpoint/model_tensors.h"
 
 namespace qwick {
-
-class TensorSource;
 
 enum class LoadFormat {
   kSafetensors,
@@ -26,7 +26,7 @@ struct TensorAccount {
   TensorTotals decoder;
   TensorTotals vision;  // left unread, as are the next two
   TensorTotals mtp;
-  TensorTotals redundant;  // the copy of a tied head, and RoPE tables
+  TensorTotals rope_tables;  // which old Llama files store, although the config gives them
 };
 
 // A model's folder, opened. It reads the vectors and only maps the matrices, so it must outlive any use of
@@ -35,8 +35,6 @@ class Checkpoint {
  public:
   // Throws Error for a model that is damaged, or that we cannot compute exactly.
   explicit Checkpoint(std::filesystem::path folder, LoadFormat format = LoadFormat::kSafetensors);
-  Checkpoint(Checkpoint&&) noexcept;
-  ~Checkpoint();
 
   const std::filesystem::path& folder() const { return folder_; }
   const ModelConfig& config() const { return config_; }
@@ -45,7 +43,7 @@ class Checkpoint {
 
  private:
   std::filesystem::path folder_;
-  std::unique_ptr<TensorSource> source_;
+  std::vector<std::unique_ptr<MappedFile>> files_;
   ModelConfig config_;
   ModelTensors tensors_;
   TensorAccount account_;

@@ -1,0 +1,53 @@
+#include "checkpoint/checkpoint.h"
+
+#include <algorithm>
+
+#include "base/error.h"
+#include "checkpoint/dummy_source.h"
+#include "checkpoint/file_source.h"
+#include "checkpoint/tensor_names.h"
+
+namespace qwick {
+namespace {
+
+// A tensor that nothing explains may be part of the computation, so ignoring it could give wrong answers.
+TensorAccount account_for(const FileSource& source, const TensorLayout& layout,
+                          const std::filesystem::path& folder) {
+  TensorAccount account{.decoder = source.taken()};
+  std::vector<std::string_view> unexplained;
+  for (const auto& [name, tensor] : source.untaken()) {
+    const SpareTensor kind = classify_spare(layout, name);
+    if (kind == SpareTensor::kUnknown) {
+      unexplained.push_back(name);
+      continue;
+    }
+    TensorTotals& totals = kind == SpareTensor::kVision ? account.vision
+                           : kind == SpareTensor::kMtp  ? account.mtp
+                                                        : account.rope_tables;
+    ++totals.count;
+    totals.bytes += tensor.bytes.size();
+  }
+  if (!unexplained.empty()) {
+    throw Error("{}: the config does not explain the tensor {:.200}{}", folder.string(),
+                std::ranges::min(unexplained),
+                unexplained.size() > 1 ? fmt::format(", nor {} more", unexplained.size() - 1) : "");
+  }
+  return account;
+}
+
+}  // namespace
+
+Checkpoint::Checkpoint(std::filesystem::path folder, LoadFormat format) : folder_(std::move(folder)) {
+  ConfigFile file = read_config(folder_);
+  if (format == LoadFormat::kDummy) {
+    DummySource source(file.layout);
+    tensors_ = read_decoder(file, source);
+  } else {
+    FileSource source(folder_, files_);
+    tensors_ = read_decoder(file, source);
+    account_ = account_for(source, file.layout, folder_);
+  }
+  config_ = std::move(file.model);
+}
+
+}  // namespace qwick

@@ -1,0 +1,374 @@
+#include "checkpoint/config_file.h"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <array>
+#include <cmath>
+#include <nlohmann/json.hpp>
+#include <numbers>
+#include <optional>
+
+#include "base/error.h"
+#include "checkpoint/model_file.h"
+
+namespace qwick {
+namespace {
+
+using nlohmann::json;
+
+// Far above any published model, and low enough that every count of rows fits an int.
+constexpr int kMaxLayers = 512;
+constexpr int kMaxHeads = 512;
+constexpr int kMaxHiddenSize = 1 << 16;
+constexpr int kMaxWidth = 1 << 18;
+constexpr int kMaxVocabSize = 1 << 22;
+constexpr int kMaxPositions = 1 << 26;
+constexpr size_t kMaxConfigBytes = size_t{32} << 20;
+
+constexpr int kMaxHeadsPerKvHead = 16;
+constexpr int kRotaryMultiple = 32;
+
+struct Family {
+  std::string_view model_type;
+  int default_head_size = 0;  // 0 for hidden_size / num_attention_heads
+  bool is_hybrid = false;
+  bool has_experts = false;
+  bool has_qk_norm = false;
+  bool has_qkv_bias = false;
+  bool interleaves_delta_inputs = false;
+};
+
+constexpr std::array kFamilies = {
+    Family{"qwen3_5", 256, true, false, true},
+    Family{"qwen3_5_text", 256, true, false, true},
+    Family{"qwen3_5_moe", 256, true, true, true},
+    Family{"qwen3_5_moe_text", 256, true, true, true},
+    Family{"qwen3_next", 256, true, true, true, false, true},
+    Family{"qwen3", 128, false, false, true},
+    Family{"qwen2", 0, false, false, false, true},
+    Family{"llama"},
+};
+
+// A short form for messages. A nested value is not written out, since that would recurse as deep as it is.
+std::string describe(const json& value) {
+  constexpr size_t kMaxLength = 80;
+  if (!std::ranges::all_of(value, &json::is_primitive)) return fmt::format("a nested {}", value.type_name());
+  const std::string text = value.dump(-1, ' ', /*ensure_ascii=*/true);
+  return text.size() > kMaxLength ? text.substr(0, kMaxLength) + "..." : text;
+}
+
+// One object of a config. A null field counts as absent, and a getter with no fallback requires its field.
+class Fields {
+ public:
+  Fields(const json& object, std::string prefix) : object_(&object), prefix_(std::move(prefix)) {}
+
+  const json* find(const char* key) const {
+    const auto found = object_->find(key);
+    return found == object_->end() || found->is_null() ? nullptr : &*found;
+  }
+
+  [[noreturn]] void refuse(const char* key, std::string_view need) const {
+    const json* value = find(key);
+    throw Error("{}{} is {}, but must be {}", prefix_, key, value != nullptr ? describe(*value) : "missing",
+                need);
+  }
+
+  // For a setting of which we implement one value, which is also its default.
+  void expect(const char* key, const json& only, std::string_view reason) const {
+    const json* value = find(key);
+    if (value != nullptr && *value != only) refuse(key, fmt::format("{}: {}", only.dump(), reason));
+  }
+
+  int count(const char* key, int most, std::optional<int> fallback = {}) const {
+    const json* value = find(key);
+    if (value == nullptr && fallback) return *fallback;
+    const double given = value != nullptr && value->is_number() ? value->get<double>() : 0;
+    if (given < 1 || given > most || given != std::floor(given)) {
+      refuse(key, fmt::format("a whole number from 1 to {}", most));
+    }
+    return static_cast<int>(given);
+  }
+
+  int width(const char* key, int most) const {
+    const int value = count(key, most);
+    if (value % kColumnMultiple != 0) refuse(key, fmt::format("a multiple of {}", kColumnMultiple));
+    return value;
+  }
+
+  double positive(const char* key, std::optional<double> fallback = {}) const {
+    const json* value = find(key);
+    if (value == nullptr && fallback) return *fallback;
+    const double given = value != nullptr && value->is_number() ? value->get<double>() : 0;
+    if (given < 1e-30 || given > 1e30) refuse(key, "a positive number");
+    return given;
+  }
+
+  bool flag(const char* key, bool fallback) const {
+    const json* value = find(key);
+    if (value != nullptr && !value->is_boolean()) refuse(key, "true or false");
+    return value != nullptr ? value->get<bool>() : fallback;
+  }
+
+  std::string text(const char* key, std::optional<std::string> fallback = {}) const {
+    const json* value = find(key);
+    if (value == nullptr && fallback) return *fallback;
+    if (value == nullptr || !value->is_string()) refuse(key, "a string");
+    return value->get<std::string>();
+  }
+
+  // An empty object counts as absent.
+  std::optional<Fields> section(const char* key) const {
+    const json* value = find(key);
+    if (value != nullptr && !value->is_object()) refuse(key, "an object");
+    if (value == nullptr || value->empty()) return std::nullopt;
+    return Fields(*value, prefix_ + key + ".");
+  }
+
+  bool has_sections() const { return std::ranges::any_of(*object_, &json::is_object); }
+
+ private:
+  const json* object_;
+  std::string prefix_;
+};
+
+json read_object(const std::filesystem::path& path) {
+  const auto file = map_model_file(path);
+  if (file->text().size() > kMaxConfigBytes) {
+    throw Error("{} is too large for a config: the limit is {} bytes", path.string(), kMaxConfigBytes);
+  }
+  try {
+    json object = json::parse(file->text());
+    if (object.is_object()) return object;
+  } catch (const json::exception& failure) {
+    throw Error("{} is not valid JSON: {:.200}", path.string(), failure.what());
+  }
+  throw Error("{} does not hold a JSON object", path.string());
+}
+
+const Family& find_family(const Fields& top) {
+  const auto* found = std::ranges::find(kFamilies, top.text("model_type"), &Family::model_type);
+  if (found != kFamilies.end()) return *found;
+  std::vector<std::string_view> names;
+  std::ranges::transform(kFamilies, std::back_inserter(names), &Family::model_type);
+  top.refuse("model_type", fmt::format("one of the supported architectures: {}", fmt::join(names, ", ")));
+}
+
+std::vector<MixerKind> read_layers(const Fields& text, const Family& family) {
+  const int num_layers = text.count("num_hidden_layers", kMaxLayers);
+  std::vector<MixerKind> layers(num_layers, MixerKind::kAttention);
+  if (const json* types = text.find("layer_types")) {
+    if (!types->is_array() || types->size() != layers.size()) {
+      text.refuse("layer_types", fmt::format("a list of {} layers", num_layers));
+    }
+    for (int i = 0; i < num_layers; ++i) {
+      const json& type = (*types)[i];
+      if (family.is_hybrid && type == "linear_attention") {
+        layers[i] = MixerKind::kDelta;
+      } else if (type != "full_attention") {
+        text.refuse("layer_types", fmt::format("free of {} layers, which are not supported", describe(type)));
+      }
+    }
+  } else if (family.is_hybrid) {
+    const int interval = text.count("full_attention_interval", kMaxLayers, 4);
+    for (int i = 0; i < num_layers; ++i) {
+      if ((i + 1) % interval != 0) layers[i] = MixerKind::kDelta;
+    }
+  } else if (text.flag("use_sliding_window", false)) {
+    // The window is for the layers from max_window_layers on.
+    const json* first = text.find("max_window_layers");
+    if (first == nullptr || !first->is_number() || first->get<double>() < num_layers) {
+      text.refuse("use_sliding_window", "false: sliding windows are not supported");
+    }
+  }
+  return layers;
+}
+
+AttentionShape read_attention(const Fields& text, const Family& family, int hidden_size) {
+  AttentionShape shape;
+  shape.num_heads = text.count("num_attention_heads", kMaxHeads);
+  shape.num_kv_heads = text.count("num_key_value_heads", kMaxHeads, shape.num_heads);
+  if (shape.num_heads % shape.num_kv_heads != 0 ||
+      shape.num_heads / shape.num_kv_heads > kMaxHeadsPerKvHead) {
+    text.refuse("num_key_value_heads",
+                fmt::format("such that each serves the same 1 to {} of the {} query heads",
+                            kMaxHeadsPerKvHead, shape.num_heads));
+  }
+  const int implied =
+      family.default_head_size != 0 ? family.default_head_size : hidden_size / shape.num_heads;
+  shape.head_size = text.count("head_dim", kMaxHiddenSize, implied);
+  if (shape.head_size != 64 && shape.head_size != 128 && shape.head_size != 256) {
+    text.refuse("head_dim", fmt::format("64, 128 or 256: heads of {} are not supported", shape.head_size));
+  }
+  shape.has_gate = family.is_hybrid;
+  if (family.is_hybrid) text.expect("attn_output_gate", true, "a hybrid's attention is gated");
+  if (!family.has_qkv_bias) text.expect("attention_bias", false, "only Qwen2's biases are supported");
+  return shape;
+}
+
+DeltaShape read_delta(const Fields& text) {
+  text.expect("linear_key_head_dim", kDeltaHeadSize, "no other size is supported");
+  text.expect("linear_value_head_dim", kDeltaHeadSize, "no other size is supported");
+  text.expect("linear_conv_kernel_dim", kConvTaps, "no other size is supported");
+  const std::string gate = text.text("output_gate_type", "silu");
+  if (gate != "silu" && gate != "swish") text.refuse("output_gate_type", R"("silu" or "swish")");
+  const DeltaShape shape{text.count("linear_num_key_heads", kMaxHeads),
+                         text.count("linear_num_value_heads", kMaxHeads)};
+  if (shape.num_value_heads % shape.num_key_heads != 0) {
+    text.refuse("linear_num_value_heads", fmt::format("a multiple of the {} key heads", shape.num_key_heads));
+  }
+  return shape;
+}
+
+FeedForwardShape read_feed_forward(const Fields& text, const Family& family) {
+  const std::string activation = text.text("hidden_act", "silu");
+  if (activation != "silu" && activation != "swish") text.refuse("hidden_act", R"("silu" or "swish")");
+  text.expect("mlp_bias", false, "only Qwen2's biases are supported");
+  if (!family.has_experts) return {.width = text.width("intermediate_size", kMaxWidth)};
+
+  text.expect("norm_topk_prob", true, "the chosen experts' weights are always renormalised");
+  text.expect("decoder_sparse_step", 1, "every layer must have experts");
+  text.expect("mlp_only_layers", json::array(), "every layer must have experts");
+  FeedForwardShape shape;
+  shape.width = text.width("moe_intermediate_size", kMaxWidth);
+  shape.num_experts = text.count("num_experts", kMaxExperts);
+  shape.num_chosen = text.count("num_experts_per_tok", std::min(kMaxChosenExperts, shape.num_experts));
+  if (text.count("shared_expert_intermediate_size", kMaxWidth) != shape.width) {
+    text.refuse("shared_expert_intermediate_size",
+                fmt::format("{}, the width of a routed expert", shape.width));
+  }
+  return shape;
+}
+
+// Llama 3.1 slows the long waves down, leaves the short ones, and blends those between. PyTorch divides a
+// number by a tensor as the product with its reciprocal, so this does too.
+void scale_as_llama3(const Fields& rope, int max_positions, std::vector<float>& frequencies) {
+  const auto factor = static_cast<float>(rope.positive("factor"));
+  const double low = rope.positive("low_freq_factor");
+  const double high = rope.positive("high_freq_factor");
+  const int trained = rope.count("original_max_position_embeddings", kMaxPositions, max_positions);
+  if (factor < 1) rope.refuse("factor", "at least 1");
+  if (high <= low) rope.refuse("high_freq_factor", "above low_freq_factor");
+  for (float& frequency : frequencies) {
+    const float wavelength = 1 / frequency * static_cast<float>(2 * std::numbers::pi);
+    if (wavelength > static_cast<float>(trained / low)) {
+      frequency /= factor;
+    } else if (wavelength >= static_cast<float>(trained / high)) {
+      const float blend = (1 / wavelength * static_cast<float>(trained) - static_cast<float>(low)) /
+                          static_cast<float>(high - low);
+      frequency = (1 - blend) * frequency / factor + blend * frequency;
+    }
+  }
+}
+
+// M-RoPE's sections are not read: for text its three axes are the same position.
+void read_rope(const Fields& text, const Family& family, ModelConfig& model) {
+  const char* key = text.section("rope_scaling") ? "rope_scaling" : "rope_parameters";
+  const std::optional<Fields> rope = text.section(key);
+  if (rope && rope->has_sections()) text.refuse(key, "one set of values for all layers");
+  const auto holder = [&](const char* field) -> const Fields& {
+    return rope && rope->find(field) != nullptr ? *rope : text;
+  };
+
+  constexpr const char* kShare = "partial_rotary_factor";
+  if (!family.is_hybrid) holder(kShare).expect(kShare, 1, "this architecture turns the whole head");
+  const double share = holder(kShare).positive(kShare, family.is_hybrid ? 0.25 : 1);
+  const int size = share <= 1 ? static_cast<int>(model.attention.head_size * share) : 0;
+  if (size == 0 || size % kRotaryMultiple != 0) {
+    holder(kShare).refuse(kShare, fmt::format("such that a multiple of {} of a head's {} values are turned",
+                                              kRotaryMultiple, model.attention.head_size));
+  }
+  model.attention.rotary_size = size;
+
+  const auto base = static_cast<float>(holder("rope_theta").positive("rope_theta", 10000));
+  if (base < 1) holder("rope_theta").refuse("rope_theta", "at least 1");
+  for (int i = 0; i < size; i += 2) {
+    const float exponent = static_cast<float>(i) / static_cast<float>(size);
+    model.rope_frequencies.push_back(1 / static_cast<float>(std::pow(double{base}, double{exponent})));
+  }
+
+  if (!rope) return;
+  const char* type_key = rope->find("rope_type") != nullptr ? "rope_type" : "type";
+  const std::string type = rope->text(type_key, "default");
+  if (type == "llama3") {
+    scale_as_llama3(*rope, model.max_positions, model.rope_frequencies);
+  } else if (type != "default") {
+    rope->refuse(type_key, R"("default" or "llama3": no other RoPE scaling is supported)");
+  }
+}
+
+void read_quantisation(const Fields& holder, TensorLayout& layout) {
+  const std::optional<Fields> recipe = holder.section("quantization_config");
+  if (!recipe) return;
+  if (recipe->text("quant_method") != "fp8") {
+    recipe->refuse("quant_method", R"("fp8": no other quantisation is supported)");
+  }
+  const json* block = recipe->find("weight_block_size");
+  if (block == nullptr || *block != json::array({kFp8Block, kFp8Block})) {
+    recipe->refuse("weight_block_size", fmt::format("[{0}, {0}]", kFp8Block));
+  }
+  recipe->expect("activation_scheme", "dynamic", "stored activation scales are not supported");
+  layout.is_fp8 = true;
+  if (const json* modules = recipe->find("modules_to_not_convert")) {
+    for (const json& module : *modules) {
+      if (!module.is_string()) recipe->refuse("modules_to_not_convert", "a list of names");
+      layout.unquantised_modules.insert(module.get<std::string>());
+    }
+  }
+}
+
+void add_end_tokens(const Fields& holder, ModelConfig& model) {
+  constexpr size_t kMaxEndTokens = 1024;
+  const json* ids = holder.find("eos_token_id");
+  if (ids == nullptr) return;
+  // Iterating over a number visits that number.
+  if (ids->size() > kMaxEndTokens || !std::ranges::all_of(*ids, &json::is_number_integer)) {
+    holder.refuse("eos_token_id", "a token id or a short list of them");
+  }
+  for (const json& id : *ids) {
+    const bool can_appear = id.get<uint64_t>() < static_cast<uint64_t>(model.vocab_size);
+    if (can_appear && std::ranges::count(model.end_tokens, id.get<TokenId>()) == 0) {
+      model.end_tokens.push_back(id.get<TokenId>());
+    }
+  }
+}
+
+}  // namespace
+
+ConfigFile read_config(const std::filesystem::path& folder) {
+  const std::filesystem::path path = folder / kConfigFile;
+  const json root = read_object(path);
+  const Fields top(root, path.string() + ": ");
+  const Family& family = find_family(top);
+  const Fields text = top.section("text_config").value_or(top);
+
+  TensorLayout layout{.is_hybrid = family.is_hybrid,
+                      .has_vision = top.find("text_config") != nullptr,
+                      .has_qk_norm = family.has_qk_norm,
+                      .has_qkv_bias = family.has_qkv_bias,
+                      .interleaves_delta_inputs = family.interleaves_delta_inputs,
+                      .ties_head = top.flag("tie_word_embeddings", text.flag("tie_word_embeddings", false))};
+  if (text.text("dtype", text.text("torch_dtype", "")) == "float16") layout.format = WeightFormat::kF16;
+  read_quantisation(top.find("quantization_config") != nullptr ? top : text, layout);
+
+  ModelConfig model;
+  model.model_type = family.model_type;
+  model.hidden_size = text.width("hidden_size", kMaxHiddenSize);
+  model.vocab_size = text.count("vocab_size", kMaxVocabSize);
+  model.max_positions = text.count("max_position_embeddings", kMaxPositions);
+  model.norm_epsilon = static_cast<float>(text.positive("rms_norm_eps", 1e-6));
+  model.layers = read_layers(text, family);
+  model.attention = read_attention(text, family, model.hidden_size);
+  if (std::ranges::count(model.layers, MixerKind::kDelta) > 0) model.delta = read_delta(text);
+  model.feed_forward = read_feed_forward(text, family);
+  read_rope(text, family, model);
+
+  add_end_tokens(top, model);
+  add_end_tokens(text, model);
+  if (const std::filesystem::path generation = folder / kGenerationConfigFile; exists(generation)) {
+    add_end_tokens(Fields(read_object(generation), generation.string() + ": "), model);
+  }
+  return {std::move(model), std::move(layout)};
+}
+
+}  // namespace qwick

@@ -1,0 +1,36 @@
+#pragma once
+
+#include <filesystem>
+#include <string>
+#include <unordered_set>
+
+#include "checkpoint/model_config.h"
+#include "quant/weight_format.h"
+
+namespace qwick {
+
+// What config.json says of how the tensors are stored.
+struct TensorLayout {
+  bool is_hybrid = false;  // norms store w for 1 + w, and MTP tensors may come with the decoder's
+  bool has_vision = false;
+  bool has_qk_norm = false;
+  bool has_qkv_bias = false;
+  bool interleaves_delta_inputs = false;  // by key head, as Qwen3-Next does
+  bool ties_head = false;
+
+  // For dummy weights only: real ones go by what their files hold.
+  WeightFormat format = WeightFormat::kBf16;
+  bool is_fp8 = false;
+  std::unordered_set<std::string> unquantised_modules;
+};
+
+struct ConfigFile {
+  ModelConfig model;
+  TensorLayout layout;
+};
+
+// Reads config.json, and generation_config.json if there is one. Throws Error, naming the field, for whatever
+// we cannot compute exactly.
+ConfigFile read_config(const std::filesystem::path& folder);
+
+}  // namespace qwick

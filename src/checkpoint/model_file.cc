@@ -1,0 +1,16 @@
+#include "checkpoint/model_file.h"
+
+#include "base/error.h"
+
+namespace qwick {
+
+std::unique_ptr<MappedFile> map_model_file(const std::filesystem::path& path) {
+  auto file = std::make_unique<MappedFile>(path);
+  if (file->text().starts_with("version https://git-lfs")) {
+    throw Error("{} is a Git LFS pointer, not the file itself: run `git lfs pull` in its folder",
+                path.string());
+  }
+  return file;
+}
+
+}  // namespace qwick

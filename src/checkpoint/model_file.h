@@ -1,0 +1,18 @@
+#pragma once
+
+#include <filesystem>
+#include <memory>
+
+#include "base/mapped_file.h"
+
+namespace qwick {
+
+constexpr const char* kConfigFile = "config.json";
+constexpr const char* kGenerationConfigFile = "generation_config.json";
+constexpr const char* kWeightsFile = "model.safetensors";
+constexpr const char* kShardIndexFile = "model.safetensors.index.json";
+
+// Maps one of a model's files, and refuses the placeholder that a clone without Git LFS leaves of it.
+std::unique_ptr<MappedFile> map_model_file(const std::filesystem::path& path);
+
+}  // namespace qwick
