@@ -1,6 +1,8 @@
 #pragma once
 
 #include <memory>
+#include <string>
+#include <vector>
 
 #include "backend/backend.h"
 
@@ -10,8 +12,12 @@ enum class Device { kAuto, kCpu, kCuda };
 
 struct DeviceOptions {
   Device device = Device::kAuto;
-  int num_threads = 0;  // for the CPU; 0 for as many as this process may use
+  int num_threads = 0;          // for the CPU; 0 for as many as this process may use
+  std::string instruction_set;  // for the CPU: one of cpu_instruction_sets(), or empty for the fastest
 };
+
+// Those that this CPU runs, the fastest first: of avx512_bf16, avx512, avx2 and neon.
+std::vector<std::string> cpu_instruction_sets();
 
 // Whether the machine has an NVIDIA GPU that this process is meant to see, usable or not.
 bool has_nvidia_gpu();
