@@ -16,15 +16,12 @@ class MarkedText {
 
   const std::string& str() const { return text_; }
   size_t size() const { return text_.size(); }
-  size_t memory_bytes() const { return text_.size() + marks_.size() * sizeof(Range); }
 
   // Whether any byte of [begin, end) came from a request.
   bool has_mark(size_t begin, size_t end) const;
 
   void append(std::string_view text, bool is_from_request);
-  void append(const MarkedText& other) { append(other, 0, other.size()); }
-  void append(const MarkedText& other, size_t begin, size_t end);
-  MarkedText slice(size_t begin, size_t end) const;
+  void append(const MarkedText& other, size_t begin, size_t end);  // `other` is never this one
 
  private:
   struct Range {

@@ -1,0 +1,71 @@
+#pragma once
+
+#include <array>
+#include <atomic>
+#include <cstdint>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "text/tokenizer_spec.h"
+
+namespace qwick {
+
+// A vocabulary and its merges: one piece of text to tokens, and a token to its bytes.
+class BytePairEncoder {
+ public:
+  explicit BytePairEncoder(const TokenizerSpec& spec);
+
+  // One thread's working memory.
+  class Scratch {
+    friend BytePairEncoder;
+    struct Symbol {
+      TokenId token;
+      int32_t previous;
+      int32_t next;
+      uint32_t rank;  // of the merge with the next symbol
+    };
+    std::vector<Symbol> symbols_;
+    std::vector<uint64_t> queue_;  // a heap of (rank, position), stale entries included
+  };
+
+  // Appends the tokens of a piece of under 2 GiB, none of them special, in O(n log n).
+  void encode(std::string_view piece, Scratch& scratch, std::vector<TokenId>& tokens) const;
+
+  int size() const { return static_cast<int>(is_special_.size()); }
+  bool is_special(TokenId token) const { return is_special_[token]; }
+  std::string_view bytes(TokenId token) const {
+    return {bytes_.data() + offsets_[token], offsets_[token + 1] - offsets_[token]};
+  }
+
+ private:
+  static constexpr TokenId kNoToken = -1;
+  static constexpr uint32_t kNoMerge = UINT32_MAX;
+  static constexpr uint64_t kNoPair = UINT64_MAX;
+
+  struct MergeSlot {
+    uint64_t pair = kNoPair;
+    uint32_t rank = kNoMerge;
+    TokenId result = kNoToken;
+  };
+
+  void add_tokens(const TokenizerSpec& spec);
+  void add_merges(const TokenizerSpec& spec);
+  size_t token_slot(std::string_view text) const;
+  size_t merge_slot(TokenId left, TokenId right) const;
+  void merge(std::string_view piece, Scratch& scratch, std::vector<TokenId>& tokens) const;
+
+  std::string bytes_;            // of every token, in order of id
+  std::vector<size_t> offsets_;  // [size + 1]
+  std::vector<bool> is_special_;
+  std::array<TokenId, 256> byte_tokens_;
+
+  // Open addressing, at most half full.
+  std::vector<TokenId> token_slots_;
+  std::vector<MergeSlot> merge_slots_;
+
+  // Whether a token's bytes are known to encode as that one token, which spares most words their merges.
+  mutable std::vector<std::atomic<bool>> is_whole_;
+};
+
+}  // namespace qwick
