@@ -2,17 +2,13 @@
 
 #include <condition_variable>
 #include <functional>
-#include <memory>
 #include <mutex>
 #include <thread>
 
 #include "engine/memory_plan.h"
-#include "engine/request.h"
+#include "engine/scheduler.h"
 
 namespace qwick {
-
-class Scheduler;
-class Tokenizer;
 
 // A loaded model and the thread that steps it. Any thread may call any method.
 class Engine {
@@ -41,24 +37,20 @@ class Engine {
   void on_failure(std::function<void(const std::string&)> handler);
 
  private:
-  using Command = std::function<void(Scheduler&)>;
-
-  bool step();
   void warm_up();
-  bool take_commands(bool may_sleep);
+  bool take_commands();
   void run();
 
   Backend& backend_;
-  const Tokenizer* tokenizer_;
-  const int vocab_size_;
   const int max_steps_in_flight_;
   const MemoryPlan plan_;
+  const ModelRules rules_;
   Decoder decoder_;
-  std::unique_ptr<Scheduler> scheduler_;
+  Scheduler scheduler_;
 
   mutable std::mutex mutex_;  // guards the members below
   std::condition_variable wake_;
-  std::vector<Command> commands_;
+  std::vector<std::function<void()>> commands_;  // for the engine's thread to run
   RequestId next_id_ = 0;
   bool is_stopping_ = false;
   std::optional<std::string> failure_;

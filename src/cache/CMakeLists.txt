@@ -1,0 +1,1 @@
+qwick_library(cache qwick_backend)

@@ -1,0 +1,141 @@
+#include "engine/engine.h"
+
+#include "engine/step_loop.h"
+
+namespace qwick {
+namespace {
+
+constexpr const char* kShuttingDown = "The engine is shutting down.";
+
+MemoryPlan logged(const MemoryPlan& plan, const Backend& backend, const ModelConfig& config) {
+  log_memory_plan(plan, backend, config);
+  return plan;
+}
+
+}  // namespace
+
+Engine::Engine(Backend& backend, const ModelConfig& config, const ModelTensors& tensors,
+               const Tokenizer* tokenizer, const EngineOptions& options,
+               const std::function<void(size_t, size_t)>& on_progress)
+    : backend_(backend),
+      max_steps_in_flight_(backend.traits().max_steps_in_flight),
+      plan_(logged(plan_memory(backend, config, tensors, options), backend, config)),
+      rules_{config.vocab_size, plan_.limits.max_length, config.end_tokens, tokenizer},
+      decoder_(backend, config, tensors, plan_.limits, plan_.num_pages,
+               [&, loaded = size_t{0}](size_t bytes) mutable {
+                 if (on_progress) on_progress(loaded += bytes, plan_.footprint.weight_bytes);
+               }),
+      scheduler_(plan_.limits, plan_.num_pages) {
+  // A back end that works on the host's own thread has nothing to prepare.
+  if (max_steps_in_flight_ > 1) warm_up();
+  thread_ = std::thread([this] { run(); });
+}
+
+Engine::~Engine() {
+  {
+    const std::lock_guard lock(mutex_);
+    is_stopping_ = true;
+  }
+  wake_.notify_one();
+  thread_.join();
+}
+
+RequestId Engine::submit(Request request, OutputHandler on_output) {
+  const auto job = std::make_shared<const Job>(std::move(request), std::move(on_output), rules_);
+  const std::lock_guard lock(mutex_);
+  if (failure_ || is_stopping_) throw Error("{}", failure_.value_or(kShuttingDown));
+  const RequestId id = next_id_++;
+  commands_.emplace_back([this, id, job] { scheduler_.add(id, job); });
+  wake_.notify_one();
+  return id;
+}
+
+void Engine::cancel(RequestId id, std::optional<int> choice) {
+  const std::lock_guard lock(mutex_);
+  if (failure_) return;
+  commands_.emplace_back([this, id, choice] { scheduler_.cancel(id, choice); });
+  wake_.notify_one();
+}
+
+std::optional<std::string> Engine::failure() const {
+  const std::lock_guard lock(mutex_);
+  return failure_;
+}
+
+void Engine::on_failure(std::function<void(const std::string&)> handler) {
+  std::unique_lock lock(mutex_);
+  if (!failure_) {
+    on_failure_ = std::move(handler);
+    return;
+  }
+  const std::string message = *failure_;
+  lock.unlock();
+  handler(message);
+}
+
+// A device loads a kernel, and records a graph, when a shape first comes. So every size of step comes now.
+void Engine::warm_up() {
+  const StepLimits& limits = plan_.limits;
+  const auto add = [&](int num_tokens, int max_tokens, Request request = {}) {
+    for (int i = 0; i < std::min(num_tokens, limits.max_length - 1); ++i) {
+      request.prompt.push_back(static_cast<TokenId>(random_bits(next_id_, i) % rules_.vocab_size));
+    }
+    request.max_tokens = max_tokens;
+    request.ignore_eos = true;
+    const auto ignore = [](const Output&) {};
+    scheduler_.add(next_id_++, std::make_shared<const Job>(std::move(request), ignore, rules_));
+  };
+  const auto finish = [&] {
+    while (!scheduler_.is_idle()) run_step(scheduler_, decoder_, backend_, max_steps_in_flight_);
+  };
+
+  for (int num_tokens = limits.max_rows; num_tokens > 0; num_tokens /= 2) {
+    add(num_tokens, 2, {.sampling = {.temperature = 0}});
+    finish();
+  }
+  add(kPageTokens, 2,
+      {.sampling = {.top_k = 20, .top_p = 0.8F, .presence_penalty = 1},
+       .logit_biases = {{0, 1}},
+       .num_top_logprobs = 1,
+       .num_top_prompt_logprobs = 1});
+  finish();
+  // A quarter of the batch ends at each step.
+  for (int num_left = limits.num_slots, max_tokens = 2; num_left > 0; ++max_tokens) {
+    for (const int goal = num_left * 3 / 4; num_left > goal; --num_left) add(1, max_tokens);
+  }
+  finish();
+}
+
+// Sleeps while there is nothing to do. Returns false once the engine is to stop.
+bool Engine::take_commands() {
+  std::unique_lock lock(mutex_);
+  const auto must_stop = [&] { return is_stopping_ || failure_.has_value(); };
+  wake_.wait(lock, [&] { return must_stop() || !commands_.empty() || !scheduler_.is_idle(); });
+  const std::vector<std::function<void()>> commands = std::exchange(commands_, {});
+  const bool goes_on = !must_stop();
+  lock.unlock();
+  for (const auto& command : commands) command();
+  return goes_on;
+}
+
+void Engine::run() {
+  try {
+    while (take_commands()) {
+      if (!scheduler_.is_idle()) run_step(scheduler_, decoder_, backend_, max_steps_in_flight_);
+    }
+    scheduler_.fail_all(kShuttingDown);
+    // The device must be done with the decoder's memory before that goes.
+    while (scheduler_.num_steps_in_flight() > 0) scheduler_.finish_step(backend_.collect_step());
+  } catch (const std::exception& error) {
+    const std::string message = fmt::format("The engine has failed: {}", error.what());
+    std::unique_lock lock(mutex_);
+    failure_ = message;
+    const auto handler = std::exchange(on_failure_, {});
+    lock.unlock();
+    take_commands();
+    scheduler_.fail_all(message);
+    if (handler) handler(message);
+  }
+}
+
+}  // namespace qwick
