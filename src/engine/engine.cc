@@ -15,16 +15,16 @@ MemoryPlan logged(const MemoryPlan& plan, const Backend& backend, const ModelCon
 }  // namespace
 
 Engine::Engine(Backend& backend, const ModelConfig& config, const ModelTensors& tensors,
-               const Tokenizer* tokenizer, const EngineOptions& options,
+               const std::function<Vocabulary()>& get_vocabulary, const EngineOptions& options,
                const std::function<void(size_t, size_t)>& on_progress)
     : backend_(backend),
       max_steps_in_flight_(backend.traits().max_steps_in_flight),
       plan_(logged(plan_memory(backend, config, tensors, options), backend, config)),
-      rules_{config.vocab_size, plan_.limits.max_length, config.end_tokens, tokenizer},
       decoder_(backend, config, tensors, plan_.limits, plan_.num_pages,
                [&, loaded = size_t{0}](size_t bytes) mutable {
                  if (on_progress) on_progress(loaded += bytes, plan_.footprint.weight_bytes);
                }),
+      rules_{config.vocab_size, plan_.limits.max_length, get_vocabulary()},
       scheduler_(plan_.limits, plan_.num_pages) {
   // A back end that works on the host's own thread has nothing to prepare.
   if (max_steps_in_flight_ > 1) warm_up();

@@ -13,11 +13,12 @@ namespace qwick {
 // A loaded model and the thread that steps it. Any thread may call any method.
 class Engine {
  public:
-  // Plans memory, logs the plan, loads the weights and warms up. `backend` and `tokenizer` must outlive the
-  // engine; the tensors may go at once. With a null tokenizer, outputs have no text. Replies end at
-  // config.end_tokens. `on_progress` gets the bytes of weights loaded so far, and of all.
-  Engine(Backend& backend, const ModelConfig& config, const ModelTensors& tensors, const Tokenizer* tokenizer,
-         const EngineOptions& options, const std::function<void(size_t, size_t)>& on_progress = {});
+  // Plans memory, logs the plan, loads the weights and warms up. `backend` must outlive the engine; the
+  // tensors may go at once. `get_vocabulary` is called after the weights, so a tokenizer can load meanwhile.
+  // `on_progress` gets the bytes of weights loaded so far, and of all.
+  Engine(Backend& backend, const ModelConfig& config, const ModelTensors& tensors,
+         const std::function<Vocabulary()>& get_vocabulary, const EngineOptions& options,
+         const std::function<void(size_t, size_t)>& on_progress = {});
   // Ends what is still running with Finish::kError.
   ~Engine();
 
@@ -44,8 +45,8 @@ class Engine {
   Backend& backend_;
   const int max_steps_in_flight_;
   const MemoryPlan plan_;
-  const ModelRules rules_;
   Decoder decoder_;
+  const ModelRules rules_;
   Scheduler scheduler_;
 
   mutable std::mutex mutex_;  // guards the members below

@@ -22,7 +22,7 @@ Job::Job(Request unchecked, OutputHandler handler, const ModelRules& model)
       rules(model),
       stop_matcher(request.stop_strings) {
   check_request(request, rules.vocab_size, rules.max_length);
-  if (rules.tokenizer == nullptr && !request.stop_strings.empty()) {
+  if (rules.vocabulary.tokenizer == nullptr && !request.stop_strings.empty()) {
     throw InvalidRequest("stop needs a tokenizer, and none is loaded. Use stop_token_ids.");
   }
   const int room = rules.max_length - static_cast<int>(request.prompt.size());
@@ -40,7 +40,7 @@ Job::Job(Request unchecked, OutputHandler handler, const ModelRules& model)
 
 Reply::Reply(std::shared_ptr<const Job> job, int choice)
     : job_(std::move(job)), choice_(choice), stop_matcher_(job_->stop_matcher) {
-  if (const Tokenizer* tokenizer = job_->rules.tokenizer) {
+  if (const Tokenizer* tokenizer = job_->rules.vocabulary.tokenizer) {
     detokenizer_.emplace(*tokenizer, job_->request.skip_special_tokens);
   }
   if (job_->max_tokens == 0 && num_scores() == 0) end(Finish::kLength);
@@ -73,7 +73,8 @@ void Reply::end(Finish finish, std::string detail) {
 
 Finish Reply::finish_at(TokenId token) const {
   const Request& request = job_->request;
-  if (!request.ignore_eos && std::ranges::count(job_->rules.end_tokens, token) > 0) return Finish::kEndToken;
+  if (!request.ignore_eos && std::ranges::count(job_->rules.vocabulary.end_tokens, token) > 0)
+    return Finish::kEndToken;
   if (std::ranges::binary_search(request.stop_tokens, token)) return Finish::kStopToken;
   return std::ssize(tokens_) == job_->max_tokens ? Finish::kLength : Finish::kNone;
 }

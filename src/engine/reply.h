@@ -10,12 +10,16 @@
 
 namespace qwick {
 
+struct Vocabulary {
+  const Tokenizer* tokenizer = nullptr;  // must outlive the engine; without one, outputs have no text
+  std::vector<TokenId> end_tokens;
+};
+
 // What requests are checked against and completed from.
 struct ModelRules {
   int vocab_size = 0;
   int max_length = 0;
-  std::vector<TokenId> end_tokens;
-  const Tokenizer* tokenizer = nullptr;
+  Vocabulary vocabulary;
 };
 
 // A checked request with its defaults filled in, which its choices share.
