@@ -1,0 +1,2 @@
+add_executable(checkpoint_probe checkpoint_probe.cc)
+target_link_libraries(checkpoint_probe PRIVATE qwick_checkpoint)

@@ -1,0 +1,27 @@
+// Prints what src/checkpoint makes of a model, for the Python tests.
+//   checkpoint_probe find NAME [no-weights] [no-tokenizer]   the model's folder
+//   checkpoint_probe rope FOLDER                             RoPE's frequencies, in hexadecimal
+// It exits with 1 for an Error and 2 for HubUnavailable.
+
+#include <algorithm>
+#include <string>
+#include <vector>
+
+#include "checkpoint/config_file.h"
+#include "checkpoint/find_model.h"
+
+int main(int count, char** values) try {
+  const std::vector<std::string> arguments(values + 1, values + count);
+  const auto lacks = [&](const char* word) { return std::ranges::count(arguments, word) == 0; };
+  if (arguments.at(0) == "find") {
+    fmt::print("{}\n",
+               qwick::find_model(arguments.at(1), {lacks("no-weights"), lacks("no-tokenizer")}).string());
+  } else {
+    const qwick::ConfigFile config = qwick::read_config(arguments.at(1));
+    for (const float frequency : config.model.rope_frequencies) fmt::print("{:a}\n", frequency);
+  }
+  return 0;
+} catch (const qwick::Error& failure) {
+  fmt::print(stderr, "{}\n", failure.what());
+  return dynamic_cast<const qwick::HubUnavailable*>(&failure) != nullptr ? 2 : 1;
+}
