@@ -24,6 +24,7 @@ if(CCACHE)
 endif()
 
 include(cmake/folders.cmake)
+include(cmake/pinned.cmake)
 find_package(PkgConfig REQUIRED)
 find_package(Threads REQUIRED)
 
