@@ -1,0 +1,1 @@
+qwick_test(cache qwick_cache)

@@ -1,0 +1,1 @@
+qwick_test(engine qwick_engine)

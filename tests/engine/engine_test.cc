@@ -1,0 +1,225 @@
+#include "engine/engine.h"
+
+#include <gmock/gmock.h>
+
+#include <future>
+#include <random>
+#include <set>
+
+#include "checkpoint/checkpoint.h"
+#include "tests/engine/hash_backend.h"
+#include "tests/engine/transcript.h"
+
+namespace qwick {
+namespace {
+
+using testing::HasSubstr;
+using testing::ThrowsMessage;
+
+constexpr size_t kGiB = size_t{1} << 30;
+
+// Real models' shapes on a card of a given size.
+struct Card {
+  Card(const std::string& name, size_t gibibytes) : model("tests/data/models/" + name, LoadFormat::kDummy) {
+    backend.own_traits = {"a card", 2, 8192, 256, false};
+    backend.own_memory = {gibibytes * kGiB, gibibytes * kGiB - kGiB / 2};
+  }
+
+  MemoryPlan plan(const EngineOptions& options = {}) const {
+    return plan_memory(backend, model.config(), model.tensors(), options);
+  }
+
+  std::string refusal(const EngineOptions& options = {}) const {
+    try {
+      plan(options);
+    } catch (const Error& error) {
+      return error.what();
+    }
+    return "none";
+  }
+
+  Checkpoint model;
+  HashBackend backend;
+};
+
+TEST(MemoryPlan, ALargeCardGetsTheWholeWindowAndEverySlot) {
+  const MemoryPlan plan = Card("Qwen3.5-35B-A3B-FP8", 80).plan();
+  EXPECT_EQ(plan.limits.max_length, 262144);
+  EXPECT_EQ(plan.limits.num_slots, 256);
+  EXPECT_EQ(plan.limits.max_rows, 8192);
+  EXPECT_LE(plan.total_bytes(), 72 * kGiB);
+  EXPECT_GT(plan.total_bytes() + plan.footprint.page_bytes, 72 * kGiB);
+}
+
+TEST(MemoryPlan, ASmallCardGetsAShorterWindowAndAFewSlots) {
+  const MemoryPlan plan = Card("Qwen3.5-9B", 24).plan();
+  EXPECT_GT(plan.limits.max_length, 65536);
+  EXPECT_LT(plan.limits.max_length, 262144);
+  EXPECT_GE(plan.limits.num_slots, 4);
+  EXPECT_LT(plan.state_bytes(), plan.kv_bytes());
+}
+
+TEST(MemoryPlan, NamesTheLargestWindowThatFits) {
+  const Card card("Qwen3.5-9B", 24);
+  const std::string message = card.refusal({.max_model_len = 262144});
+  const std::string_view words = "the largest that fits is ";
+  ASSERT_THAT(message, HasSubstr(words));
+  const int largest = std::stoi(message.substr(message.find(words) + words.size()));
+  EXPECT_EQ(card.plan({.max_model_len = largest}).limits.max_length, largest);
+  EXPECT_EQ(card.refusal({.max_model_len = largest + 1}).find("Not enough memory"), 0);
+  EXPECT_THAT(card.refusal({.max_model_len = 262145}), HasSubstr("own window is 262144"));
+  EXPECT_THAT(card.refusal({.max_model_len = 262145}), HasSubstr(std::to_string(largest)));
+}
+
+TEST(MemoryPlan, NamesWhatIsWrong) {
+  EXPECT_THAT(Card("Qwen3.5-27B", 24).refusal(), HasSubstr("the model's weights take 5"));
+  const Card card("Qwen3.5-9B", 24);
+  EXPECT_THAT(card.refusal({.gpu_memory_utilization = 0.5}), HasSubstr("--gpu-memory-utilization is 0.5"));
+  EXPECT_THAT(card.refusal({.gpu_memory_utilization = 1.5}), HasSubstr("at most 1"));
+  EXPECT_THAT(card.refusal({.max_num_seqs = 256}), HasSubstr("Set --max-num-seqs below"));
+  EXPECT_THAT(card.refusal({.max_num_seqs = 0}), HasSubstr("--max-num-seqs must be"));
+  EXPECT_THAT(card.refusal({.max_num_seqs = 9, .max_num_batched_tokens = 8}),
+              HasSubstr("at least --max-num-seqs"));
+  EXPECT_THAT(card.refusal({.max_model_len = 0}), HasSubstr("--max-model-len must be"));
+  EXPECT_THAT(card.refusal({.kv_cache_memory_bytes = 1000}), HasSubstr("one page"));
+  EXPECT_THAT(card.refusal({.kv_cache_memory_bytes = ~size_t{0}}), HasSubstr("Not enough memory"));
+}
+
+TEST(MemoryPlan, AnyPlanFitsHonoursItsOptionsAndCanBeScheduled) {
+  std::mt19937 random(1);
+  const auto maybe = [&](int most) {
+    return random() % 3 == 0 ? std::optional(1 + static_cast<int>(random() % most)) : std::nullopt;
+  };
+  int num_plans = 0;
+  for (const char* name : {"Qwen3.5-0.8B", "Qwen3.5-27B-FP8", "Qwen3-0.6B", "QwQ-32B"}) {
+    Card card(name, 1);
+    for (int i = 0; i < 100; ++i) {
+      card.backend.own_traits.grows_on_demand = i % 2 == 0;
+      card.backend.own_memory = {100 * kGiB, (random() % 1000) * kGiB / 10 >> (random() % 4)};
+      EngineOptions options{maybe(40000), maybe(300), maybe(2000)};
+      if (const auto megabytes = maybe(2000)) options.kv_cache_memory_bytes = size_t{1000000} * *megabytes;
+      if (card.refusal(options) != "none") continue;
+      ++num_plans;
+      const MemoryPlan plan = card.plan(options);
+      const StepLimits& limits = plan.limits;
+      EXPECT_LE(plan.total_bytes(), card.backend.own_memory.free_bytes);
+      EXPECT_LE(plan.kv_bytes(), options.kv_cache_memory_bytes.value_or(plan.kv_bytes()));
+      EXPECT_EQ(limits.max_length, options.max_model_len.value_or(limits.max_length));
+      EXPECT_EQ(limits.num_slots, options.max_num_seqs.value_or(limits.num_slots));
+      EXPECT_EQ(limits.max_rows, options.max_num_batched_tokens.value_or(limits.max_rows));
+      EXPECT_GE(plan.num_pages, pages_for(limits.max_length));
+      EXPECT_TRUE(
+          std::ranges::is_sorted(std::array{1, limits.num_slots, limits.max_logit_rows, limits.max_rows}));
+    }
+  }
+  EXPECT_GT(num_plans, 100);
+}
+
+class EngineTest : public testing::TestWithParam<int> {
+ protected:
+  EngineTest() { backend_.own_traits.max_steps_in_flight = GetParam(); }
+
+  std::unique_ptr<Engine> start() {
+    return std::make_unique<Engine>(
+        backend_, model_.config(), model_.tensors(), [] { return Vocabulary(); }, EngineOptions{200});
+  }
+
+  static std::future<Transcript> submit(Engine& engine, TokenId prompt, int max_tokens,
+                                        RequestId* id = nullptr) {
+    const auto state = std::make_shared<std::pair<Transcript, std::promise<Transcript>>>();
+    std::future<Transcript> reply = state->second.get_future();
+    const Request request{.prompt = {prompt}, .max_tokens = max_tokens, .sampling = {.temperature = 0}};
+    const RequestId submitted = engine.submit(request, [state](const Output& output) {
+      state->first.add(output);
+      if (output.finish != Finish::kNone) state->second.set_value(state->first);
+    });
+    if (id != nullptr) *id = submitted;
+    return reply;
+  }
+
+  const Checkpoint model_{"tiny-model/model", LoadFormat::kDummy};
+  HashBackend backend_;
+};
+INSTANTIATE_TEST_SUITE_P(StepsInFlight, EngineTest, testing::Values(1, 2));
+
+TEST_P(EngineTest, WarmsUpOnlyAnAsynchronousBackEndWithItsLargestAndSmallestSteps) {
+  std::set<std::pair<size_t, size_t>> shapes;  // sequences and rows
+  backend_.on_step = [&](const StepPlan& plan) { shapes.emplace(plan.sequences.size(), plan.tokens.size()); };
+  start();
+  for (const std::pair<size_t, size_t> shape : {std::pair(1, 64), {1, 1}, {2, 2}, {4, 4}}) {
+    EXPECT_EQ(shapes.contains(shape), GetParam() == 2);
+  }
+}
+
+TEST_P(EngineTest, ManyThreadsSubmitAndCancel) {
+  const auto engine = start();
+  const auto work = [&](TokenId first) {
+    for (TokenId prompt = first; prompt < first + 20; ++prompt) {
+      RequestId id = 0;
+      auto doomed = submit(*engine, prompt, 100, &id);
+      auto kept = submit(*engine, prompt, 100);
+      engine->cancel(id);
+      const std::vector<TokenId> whole = kept.get().tokens;
+      const std::vector<TokenId> part = doomed.get().tokens;
+      EXPECT_EQ(whole, submit(*engine, prompt, 100).get().tokens);
+      EXPECT_TRUE(std::ranges::mismatch(part, whole).in1 == part.end());
+    }
+  };
+  std::vector<std::jthread> threads;
+  for (const TokenId first : {0, 100, 200, 300}) threads.emplace_back(work, first);
+}
+
+TEST_P(EngineTest, AHandlerCanCancelItsOwnRequestWithinAStep) {
+  const auto engine = start();
+  std::promise<RequestId> id;
+  std::promise<void> ended;
+  Transcript reply;
+  id.set_value(engine->submit({.prompt = {1}, .seed = 1}, [&](const Output& output) {
+    reply.add(output);
+    if (output.finish != Finish::kNone) return ended.set_value();
+    if (reply.tokens.size() == 3) engine->cancel(id.get_future().get());
+  }));
+  ended.get_future().wait();
+  EXPECT_EQ(reply.finish, Finish::kCancelled);
+  EXPECT_EQ(reply.tokens.size(), 3);
+}
+
+TEST_P(EngineTest, AFaultOfTheBackEndFailsEveryRequestAndIsReported) {
+  const auto engine = start();
+  std::promise<void> submitted;
+  std::promise<std::string> reported;
+  engine->on_failure([&](const std::string& message) { reported.set_value(message); });
+  backend_.on_step = [&](const StepPlan&) {
+    submitted.get_future().wait();
+    throw Error("the card fell out");
+  };
+  std::vector<std::future<Transcript>> replies(10);
+  for (auto& reply : replies) reply = submit(*engine, 1, 100);
+  EXPECT_EQ(engine->failure(), std::nullopt);
+  submitted.set_value();
+
+  for (auto& future : replies) {
+    const Transcript reply = future.get();
+    EXPECT_EQ(reply.finish, Finish::kError);
+    EXPECT_THAT(reply.detail, HasSubstr("the card fell out"));
+  }
+  EXPECT_EQ(reported.get_future().get(), engine->failure());
+  EXPECT_THAT([&] { submit(*engine, 1, 1); }, ThrowsMessage<Error>(HasSubstr("the card fell out")));
+  std::string late;
+  engine->on_failure([&](const std::string& message) { late = message; });
+  EXPECT_EQ(late, engine->failure());
+}
+
+TEST_P(EngineTest, ShuttingDownEndsEveryRequestAndWaitsForTheDevice) {
+  auto engine = start();
+  backend_.on_step = [](const StepPlan&) { std::this_thread::sleep_for(std::chrono::milliseconds(10)); };
+  std::vector<std::future<Transcript>> replies(10);
+  for (auto& reply : replies) reply = submit(*engine, 1, 199);
+  replies.front().wait_for(std::chrono::milliseconds(30));
+  engine.reset();
+  EXPECT_EQ(backend_.num_steps_in_flight(), 0);
+  for (auto& reply : replies) EXPECT_THAT(reply.get().detail, HasSubstr("shutting down"));
+}
+
+}  // namespace
+}  // namespace qwick
