@@ -1,0 +1,381 @@
+// The operations that treat each row alone. Tests named Quick reach every kernel with small shapes.
+
+#include <fmt/core.h>
+#include <gtest/gtest.h>
+
+#include <algorithm>
+#include <cmath>
+#include <numeric>
+
+#include "backend/step_rules.h"
+#include "tests/backend/models.h"
+#include "tests/backend/planner.h"
+#include "tests/backend/reference.h"
+#include "tests/backend/rig.h"
+#include "tests/backend/test_matrix.h"
+
+namespace qwick::checks {
+namespace {
+
+using enum WeightFormat;
+using RowCounts = std::vector<int>;  // of the steps of a case, rising
+
+// On both sides of every count at which a back end is likely to change its kernel.
+RowCounts ragged_counts() { return {1, 2, 3, 4, 5, 7, 8, 9, 16, 17, 32, 33, 64, 65, 129, 300}; }
+RowCounts few_counts() { return {1, 3, 8, 9, 33, 70}; }
+RowCounts large_counts() { return {1, 2, 8, 9, 17, 64, 65, 1031}; }
+
+// The rows of all steps lie one below the other, so that the reference reads each weight once.
+class ProductCase {
+ public:
+  ProductCase(std::string name, ModelConfig config, RowCounts counts)
+      : name_(std::move(name)),
+        config_(std::move(config)),
+        counts_(std::move(counts)),
+        num_rows_(std::reduce(counts_.begin(), counts_.end())),
+        gain_(random_.normals(config_.hidden_size, 1, 0.3F)) {
+    residual_.rows = Estimate(draw_rows(config_.hidden_size));
+    for (const int count : counts_) {
+      if (count <= kMaxShortRows || !is_on_cuda()) residual_.first_fp8_row += count;
+    }
+  }
+
+  void norm_project(const std::vector<PartShape>& parts, Precision precision, bool has_bias) {
+    norm_project_with(store_.draw(parts, config_.hidden_size), precision, has_bias);
+  }
+
+  void norm_project_with(const StoredMatrix& weights, Precision precision, bool has_bias) {
+    const std::vector<float> bias = random_.normals(has_bias ? weights.rows() : 0, 0, 1);
+    Estimate expected = product(normed_residual(), weights);
+    if (precision == Precision::kWorking) expected.allow(kBf16Rounding);
+    if (has_bias) expected = added(expected, {weights.rows(), bias});
+    if (has_bias && precision == Precision::kWorking) expected.allow(kBf16Rounding);
+
+    run(fmt::format("norm_project to {}", weights.rows()), [&](Rig& rig, Verdict& verdict) {
+      Backend& backend = rig.backend();
+      const auto norm = backend.load_vector(gain_);
+      const auto matrix = backend.load_matrix(weights);
+      const auto loaded_bias = rig.load_if_any(bias);
+      const Buffer out = rig.make_buffer(weights.rows(), precision);
+      run_steps(
+          rig, verdict, expected, out, [&](int, int count) { rig.poison(count, out); },
+          [&] { backend.norm_project(*rig.residual(), *norm, *matrix, loaded_bias.get(), *out); });
+    });
+  }
+
+  void attention_input(WeightFormat format, bool has_bias = false) {
+    const AttentionShape& shape = config_.attention;
+    const int key_rows = shape.value_offset() - shape.key_offset();
+    norm_project({{format, shape.key_offset()}, {format, key_rows}, {format, key_rows}}, Precision::kWorking,
+                 has_bias);
+  }
+
+  // The rows of b and a are never FP8.
+  void delta_input(WeightFormat format) {
+    const DeltaShape& shape = config_.delta;
+    const PartShape gates{format == kFp8Block ? kBf16 : format, shape.num_value_heads};
+    norm_project({{format, shape.conv_width()}, {format, shape.output_width()}, gates, gates},
+                 Precision::kWorking, false);
+  }
+
+  void router(WeightFormat format) {
+    norm_project({{format, config_.feed_forward.num_experts}, {format, 1}}, Precision::kFull, false);
+  }
+
+  void mixer_output(WeightFormat format) {
+    const int width = config_.attention.output_width();
+    const StoredMatrix weights = store_.draw(format, config_.hidden_size, width);
+    const Operand mixed{Estimate(rounded(draw_rows(width))), residual_.first_fp8_row};
+    const Estimate expected = added(product(mixed, weights).allow(kBf16Rounding), residual_.rows.exact);
+
+    run("project_add", [&](Rig& rig, Verdict& verdict) {
+      const auto matrix = rig.backend().load_matrix(weights);
+      const Buffer in = rig.make_buffer(width, Precision::kWorking);
+      run_steps(
+          rig, verdict, expected, rig.residual(),
+          [&](int first, int count) { rig.write(mixed.rows.exact.slice(first, count), in); },
+          [&] { rig.backend().project_add(*in, *matrix, *rig.residual()); });
+    });
+  }
+
+  void dense(WeightFormat gate, WeightFormat up, WeightFormat down) {
+    const FeedForwardTensors weights = draw_feed_forward(gate, up, down);
+    const Estimate expected = added(feed_forward(normed_residual(), weights), residual_.rows.exact);
+
+    run("feed_forward", [&](Rig& rig, Verdict& verdict) {
+      const auto norm = rig.backend().load_vector(gain_);
+      const FeedForwardWeights loaded = load(rig.backend(), weights);
+      run_steps(
+          rig, verdict, expected, rig.residual(), [](int, int) {},
+          [&] { rig.backend().feed_forward(*norm, loaded, *rig.residual()); });
+    });
+  }
+  void dense(WeightFormat format) { dense(format, format, format); }
+
+  void experts(WeightFormat routed, WeightFormat shared) {
+    const auto [width, num_experts, num_chosen] = config_.feed_forward;
+    const int hidden = config_.hidden_size;
+    // Files hold the experts as one tensor or as one each.
+    const ExpertTensors weights{
+        .routed = {store_.draw(std::vector(num_experts, PartShape{routed, width}), hidden),
+                   store_.draw(routed, num_experts * width, hidden),
+                   store_.draw(std::vector(num_experts, PartShape{routed, hidden}), width)},
+        .shared = draw_feed_forward(shared, shared, shared)};
+    const Table scores = draw_scores();
+    const Estimate expected =
+        added(mix_experts(normed_residual(), scores, weights, config_.feed_forward), residual_.rows.exact);
+
+    run(fmt::format("mix_experts {} ({})", num_experts, num_chosen), [&](Rig& rig, Verdict& verdict) {
+      Backend& backend = rig.backend();
+      const auto norm = backend.load_vector(gain_);
+      const FeedForwardWeights loaded_routed = load(backend, weights.routed);
+      const FeedForwardWeights loaded_shared = load(backend, weights.shared);
+      const Buffer in = rig.make_buffer(scores.columns, Precision::kFull);
+      run_steps(
+          rig, verdict, expected, rig.residual(),
+          [&](int first, int count) { rig.write(scores.slice(first, count), in); },
+          [&] { backend.mix_experts(*norm, *in, loaded_routed, loaded_shared, *rig.residual()); });
+    });
+  }
+
+  // One matrix is both the embedding and the head. Steps want the logits of all rows, or of scattered ones.
+  void vocabulary(const StoredMatrix& table) {
+    const Table embeddings(config_.hidden_size, table.decode());
+    const Estimate expected = product(normed_residual(), table);
+
+    run("embed and project_logits", [&](Rig& rig, Verdict& verdict) {
+      Backend& backend = rig.backend();
+      const auto norm = backend.load_vector(gain_);
+      const auto matrix = backend.load_matrix(table);
+      const auto project =
+          rig.prepare([&] { backend.project_logits(*rig.residual(), *norm, *matrix, *rig.logits()); });
+      Random random(3);
+      for (const int stride : {1, 3, 50}) {
+        for_each_step([&](StepPlan plan, int first, int count) {
+          Estimate embedded;
+          Estimate logits;
+          for (int row = 0; row < count; ++row) {
+            plan.tokens[row] = row == 1 ? config_.vocab_size - 1 : random.below(config_.vocab_size);
+            embedded.append(Estimate(embeddings.slice(plan.tokens[row], 1)));
+            if ((count - 1 - row) % stride != 0) continue;
+            plan.logit_rows.push_back({.row = row, .target = 0});
+            logits.append(expected.slice(first + row, 1));
+          }
+          backend.begin_step(plan);
+          backend.embed(*matrix, *rig.residual());
+          verdict.compare(fmt::format("embed {}", count), rig.read(rig.residual(), count), embedded);
+          rig.write(residual_.rows.exact.slice(first, count), rig.residual());
+          rig.poison(logits.exact.rows, rig.logits());
+          project();
+          verdict.compare(fmt::format("logits {}/{}", logits.exact.rows, count),
+                          rig.read(rig.logits(), logits.exact.rows), logits);
+          rig.finish();
+        });
+      }
+    });
+  }
+  void vocabulary(WeightFormat format) {
+    vocabulary(store_.draw(format, config_.vocab_size, config_.hidden_size));
+  }
+
+ private:
+  // Like trained activations, with a few large channels. Rows differ in size: the norm's epsilon counts in
+  // some, and some are all zero.
+  Table draw_rows(int width) {
+    Table rows = random_.table(num_rows_, width);
+    for (int row = 0; row < num_rows_; ++row) {
+      const float scale = row % 29 == 11 ? 0 : row % 7 == 4 ? 1e-3F : std::exp2(random_.uniform(-3, 5));
+      for (int i = 0; i < width; ++i) rows[row][i] *= i % (width / 4) == 5 ? 8 * scale : scale;
+    }
+    return rows;
+  }
+
+  // A step's routing is even, or leans on a few experts. Some rows have ties, or scores far from zero.
+  Table draw_scores() {
+    const int num_experts = config_.feed_forward.num_experts;
+    Table scores = random_.table(num_rows_, num_experts + 1);
+    int row = 0;
+    for (size_t step = 0; step < counts_.size(); ++step) {
+      const bool is_skewed = (counts_.size() - step) % 2 == 1;
+      const std::vector<float> leanings = random_.normals(num_experts, 0, is_skewed ? 2 : 0);
+      for (const int end = row + counts_[step]; row < end; ++row) {
+        for (int expert = 0; expert < num_experts; ++expert) {
+          float& score = scores[row][expert];
+          score += leanings[expert];
+          if (is_skewed && expert == num_experts - 1) score = std::ranges::max(leanings) + 2;
+          if (row % 5 == 2) score = std::round(score);
+          if (row % 23 == 6) score = 0;
+          if (row % 11 == 3) score += row % 2 == 0 ? 200 : -200;
+        }
+      }
+    }
+    return scores;
+  }
+
+  FeedForwardTensors draw_feed_forward(WeightFormat gate, WeightFormat up, WeightFormat down) {
+    const int width = config_.feed_forward.width;
+    const int hidden = config_.hidden_size;
+    return {store_.draw(gate, width, hidden), store_.draw(up, width, hidden),
+            store_.draw(down, hidden, width)};
+  }
+
+  static FeedForwardWeights load(Backend& backend, const FeedForwardTensors& tensors) {
+    return {backend.load_matrix(tensors.gate), backend.load_matrix(tensors.up),
+            backend.load_matrix(tensors.down)};
+  }
+
+  Operand normed_residual() const { return normed(residual_, gain_, config_.norm_epsilon); }
+
+  void run(const std::string& operation, const std::function<void(Rig&, Verdict&)>& body) const {
+    const int most = counts_.back();
+    on_each_backend(name_ + " " + operation, config_, {most, most, 1, most}, body);
+  }
+
+  // Up through the counts, then down again, so that what a large step leaves in scratch meets a small one.
+  void for_each_step(const std::function<void(const StepPlan&, int first, int count)>& body) const {
+    Planner planner(1, ceil_div(counts_.back(), kPageTokens), counts_.back());
+    const int last = std::ssize(counts_) - 1;
+    for (int turn = 0; turn <= 2 * last; turn += turn < last ? 1 : 2) {
+      const int step = last - std::abs(last - turn);
+      body(planner.plan({{0, counts_[step], true}}), std::reduce(counts_.begin(), counts_.begin() + step),
+           counts_[step]);
+    }
+  }
+
+  void run_steps(Rig& rig, Verdict& verdict, const Estimate& expected, const Buffer& out,
+                 const std::function<void(int first, int count)>& write_inputs,
+                 std::function<void()> operation) const {
+    const auto prepared = rig.prepare(std::move(operation));
+    for_each_step([&](const StepPlan& plan, int first, int count) {
+      rig.begin(plan);
+      rig.write(residual_.rows.exact.slice(first, count), rig.residual());
+      write_inputs(first, count);
+      prepared();
+      verdict.compare(fmt::format("{} rows", count), rig.read(out, count), expected.slice(first, count));
+      rig.finish();
+    });
+  }
+
+  std::string name_;
+  ModelConfig config_;
+  RowCounts counts_;
+  int num_rows_;
+  Random random_{1};
+  MatrixStore store_{2};
+  std::vector<float> gain_;
+  Operand residual_;
+};
+
+class EachFormat : public testing::TestWithParam<WeightFormat> {
+ protected:
+  ProductCase make(const std::string& name, ModelConfig config, RowCounts counts = ragged_counts()) const {
+    return {name + " " + format_name(GetParam()), std::move(config), std::move(counts)};
+  }
+};
+INSTANTIATE_TEST_SUITE_P(Products, EachFormat, testing::Values(kBf16, kF16, kFp8Block),
+                         [](const auto& info) { return format_name(info.param); });
+
+TEST_P(EachFormat, QuickNormProject) {
+  make("with bias", small_dense()).attention_input(GetParam(), true);
+  make("delta", small_hybrid()).delta_input(GetParam());
+}
+
+TEST_P(EachFormat, QuickProjectAdd) { make("small", small_dense()).mixer_output(GetParam()); }
+
+TEST_P(EachFormat, QuickFeedForward) { make("small", small_dense()).dense(GetParam()); }
+
+TEST_P(EachFormat, QuickExperts) { make("small", small_hybrid()).experts(GetParam(), GetParam()); }
+
+TEST_P(EachFormat, MadeUpWeightsAreThoseThatTheHostDecodes) {
+  const ModelConfig config = small_dense();
+  StoredMatrix weights;
+  for (const int rows : {config.attention.key_offset(), 128, 128}) {
+    weights.parts.push_back({.format = GetParam(),
+                             .rows = rows,
+                             .columns = config.hidden_size,
+                             .random = RandomWeights{weights.parts.size(), 0.02F}});
+  }
+  make("made-up", config, few_counts()).norm_project_with(weights, Precision::kWorking, false);
+}
+
+TEST(Products, QuickRouter) {
+  for (const int num_experts : {13, 256, 512}) {
+    ProductCase("router BF16", small_hybrid({128, num_experts, 2}), ragged_counts()).router(kBf16);
+  }
+  ProductCase("router F16", small_hybrid(), ragged_counts()).router(kF16);
+}
+
+TEST(Products, QuickVocabulary) {
+  ProductCase("BF16", small_dense(), ragged_counts()).vocabulary(kBf16);
+  ProductCase("F16", small_dense(), few_counts()).vocabulary(kF16);
+}
+
+TEST(Products, QuickMixedFormats) {
+  ProductCase("FP8 routed, BF16 shared", small_hybrid(), ragged_counts()).experts(kFp8Block, kBf16);
+  ProductCase("BF16 routed, FP8 shared", small_hybrid(), few_counts()).experts(kBf16, kFp8Block);
+  ProductCase("FP8 BF16 F16", small_dense(), few_counts()).dense(kFp8Block, kBf16, kF16);
+  ProductCase("BF16 BF16 FP8", small_dense(), few_counts()).dense(kBf16, kBf16, kFp8Block);
+  ProductCase("F16 FP8 BF16 with bias", small_dense(), few_counts())
+      .norm_project({{kF16, 640}, {kFp8Block, 128}, {kBf16, 128}}, Precision::kWorking, true);
+}
+
+// Its widths are not multiples of 128.
+TEST(Products, SmolLm2) {
+  ProductCase model("SmolLM2", smollm2(), ragged_counts());
+  model.attention_input(kBf16);
+  model.mixer_output(kBf16);
+  model.dense(kBf16);
+  model.vocabulary(kBf16);
+}
+
+TEST(Products, ExpertCounts) {
+  ProductCase("FP8", small_hybrid({128, 256, 8}), ragged_counts()).experts(kFp8Block, kFp8Block);
+  ProductCase("BF16", small_hybrid({64, kMaxExperts, 10}), ragged_counts()).experts(kBf16, kBf16);
+  ProductCase("BF16", small_hybrid({192, 37, kMaxChosenExperts}), few_counts()).experts(kBf16, kBf16);
+  ProductCase("FP8", small_hybrid({384, 4, 4}), few_counts()).experts(kFp8Block, kFp8Block);
+  ProductCase("F16", small_hybrid({128, 3, 1}), few_counts()).experts(kF16, kF16);
+}
+
+TEST(Products, Qwen35Small) {
+  ProductCase model("0.8B", qwen35_0_8b(), is_on_cuda() ? large_counts() : few_counts());
+  model.delta_input(kBf16);
+  model.mixer_output(kBf16);
+  model.dense(kBf16);
+}
+
+class LargeProducts : public testing::Test {
+  void SetUp() override {
+    if (!is_on_cuda()) GTEST_SKIP() << "too slow for the CPU";
+  }
+};
+
+TEST_F(LargeProducts, Qwen35Moe) {
+  ProductCase model("35B", qwen35_35b(), large_counts());
+  model.delta_input(kFp8Block);
+  model.attention_input(kFp8Block);
+  model.mixer_output(kFp8Block);
+  model.router(kBf16);
+  model.experts(kFp8Block, kFp8Block);
+}
+
+TEST_F(LargeProducts, CoderNext) {
+  ModelConfig config = coder_next();
+  config.feed_forward.num_experts = 48;
+  ProductCase("Coder-Next", config, {1, 8, 17, 64, 600}).experts(kBf16, kBf16);
+}
+
+TEST_F(LargeProducts, Qwen35Dense) {
+  ProductCase model("27B", qwen35_27b(), {1, 8, 17, 70});
+  model.delta_input(kFp8Block);
+  model.mixer_output(kBf16);
+  model.dense(kFp8Block);
+}
+
+TEST_F(LargeProducts, WholeVocabulary) {
+  ModelConfig config = small_dense();
+  config.vocab_size = 248320;
+  ProductCase("248,320", config, {1, 8, 17, 70}).vocabulary(kBf16);
+}
+
+}  // namespace
+}  // namespace qwick::checks
