@@ -7,6 +7,7 @@
 #include <fstream>
 #include <string_view>
 
+#include "backend/cpu/instruction_sets.h"
 #include "base/error.h"
 
 namespace qwick {
@@ -53,6 +54,8 @@ std::unique_ptr<Backend> open_cuda_backend() {
 
 }  // namespace
 
+std::vector<std::string> cpu_instruction_sets() { return cpu::instruction_sets(); }
+
 bool has_nvidia_gpu() {
   if (const char* visible = std::getenv("CUDA_VISIBLE_DEVICES")) {
     if (std::string_view(visible).empty() || std::string_view(visible) == "-1") return false;
@@ -65,7 +68,7 @@ std::unique_ptr<Backend> open_backend(const DeviceOptions& options) {
   if (options.device == Device::kCuda || (options.device == Device::kAuto && has_nvidia_gpu())) {
     return open_cuda_backend();
   }
-  throw Error("this build has no CPU back end");
+  return cpu::open_backend(options.instruction_set, options.num_threads);
 }
 
 }  // namespace qwick

@@ -1,0 +1,258 @@
+// Times a decoder with dummy weights, with no engine or server around it, beside the device's own limits.
+//
+//   build/decoder_bench tests/data/models/Qwen3.5-0.8B --prompt 512 --batch 1 8 --context 128
+
+#include <fmt/core.h>
+
+#include <CLI/CLI.hpp>
+#include <algorithm>
+#include <chrono>
+#include <cmath>
+#include <map>
+
+#include "backend/device.h"
+#include "base/error.h"
+#include "checkpoint/checkpoint.h"
+#include "model/decoder.h"
+
+namespace qwick {
+namespace {
+
+struct Options {
+  std::string folder;
+  DeviceOptions device;
+  std::vector<int> prompts = {512};
+  std::vector<int> batches = {1};
+  std::vector<int> contexts = {128};
+  int max_rows = 0;
+  int num_steps = 32;
+  int num_repeats = 3;
+  Sampling sampling{.temperature = 0};
+};
+
+template <typename Work>
+double median_seconds(int num_repeats, const Work& work) {
+  std::vector<double> seconds;
+  for (int repeat = 0; repeat < num_repeats; ++repeat) {
+    const auto start = std::chrono::steady_clock::now();
+    work();
+    seconds.push_back(std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count());
+  }
+  std::ranges::sort(seconds);
+  return seconds[seconds.size() / 2];
+}
+
+// The least work that a step needs, from the weights alone.
+struct Workload {
+  double token_operations = 0;  // two for each active weight outside the head
+  double common_bytes = 0;      // read by every step
+  double routed_bytes = 0;
+  double chosen_share = 0;  // of the routed experts, by one token
+  bool is_fp8 = false;
+
+  explicit Workload(const Checkpoint& checkpoint) {
+    const ModelTensors& tensors = checkpoint.tensors();
+    const FeedForwardShape& shape = checkpoint.config().feed_forward;
+    if (shape.num_experts > 0) chosen_share = static_cast<double>(shape.num_chosen) / shape.num_experts;
+    common_bytes = static_cast<double>(tensors.head.value_or(tensors.embedding).bytes());
+    for (const LayerTensors& layer : tensors.layers) {
+      std::visit(
+          [&](const auto& mixer) {
+            add({&mixer.input, &mixer.output}, 1, common_bytes);
+          },
+          layer.mixer);
+      const auto* dense = std::get_if<FeedForwardTensors>(&layer.feed_forward);
+      if (const auto* experts = std::get_if<ExpertTensors>(&layer.feed_forward)) {
+        add({&experts->routed.gate, &experts->routed.up, &experts->routed.down}, chosen_share, routed_bytes);
+        add({&experts->router}, 1, common_bytes);
+        dense = &experts->shared;
+      }
+      add({&dense->gate, &dense->up, &dense->down}, 1, common_bytes);
+    }
+  }
+
+  void add(std::initializer_list<const StoredMatrix*> matrices, double active_share, double& bytes) {
+    for (const StoredMatrix* matrix : matrices) {
+      token_operations += 2 * active_share * matrix->rows() * matrix->columns();
+      bytes += static_cast<double>(matrix->bytes());
+      is_fp8 = is_fp8 || matrix->parts.front().format == WeightFormat::kFp8Block;
+    }
+  }
+
+  // If tokens are routed uniformly.
+  double weight_bytes(int batch) const {
+    return common_bytes + routed_bytes * (1 - std::pow(1 - chosen_share, batch));
+  }
+};
+
+// Drives sequences of random tokens through a decoder, with as many steps in flight as the back end takes.
+class Driver {
+ public:
+  Driver(Backend& backend, const Checkpoint& checkpoint, const StepLimits& limits, int num_pages,
+         const Sampling& sampling)
+      : backend_(backend),
+        decoder_(backend, checkpoint.config(), checkpoint.tensors(), limits, num_pages),
+        max_rows_(limits.max_rows),
+        max_in_flight_(backend.traits().max_steps_in_flight),
+        vocab_size_(checkpoint.config().vocab_size),
+        sampling_(sampling) {}
+
+  // Replaces all sequences.
+  void prefill(int num_sequences, int length) {
+    lengths_.assign(num_sequences, 0);
+    next_page_ = 0;
+    for (int slot = 0; slot < num_sequences; ++slot) {
+      while (lengths_[slot] < length) {
+        StepPlan plan;
+        const int num_rows = std::min(length - lengths_[slot], max_rows_);
+        for (int row = 0; row < num_rows; ++row) {
+          plan.tokens.push_back(static_cast<TokenId>(random_bits(0, num_drawn_++) % vocab_size_));
+        }
+        add_sequence(slot, num_rows, lengths_[slot] + num_rows == length, plan);
+        run(plan);
+      }
+    }
+    collect_until(0);
+  }
+
+  // With the first `batch` sequences.
+  void decode(int batch, int num_steps) {
+    for (int step = 0; step < num_steps; ++step) {
+      StepPlan plan;
+      for (int slot = 0; slot < batch; ++slot) {
+        plan.tokens.push_back(kLastSampled);
+        add_sequence(slot, 1, true, plan);
+      }
+      run(plan);
+    }
+    collect_until(0);
+  }
+
+ private:
+  // Its tokens are the plan's last.
+  void add_sequence(int slot, int num_rows, bool samples, StepPlan& plan) {
+    const int end_row = static_cast<int>(plan.tokens.size());
+    const int length = std::exchange(lengths_[slot], lengths_[slot] + num_rows);
+    plan.sequences.push_back({slot, end_row - num_rows, num_rows, length == 0, length, length + num_rows});
+    for (int index = ceil_div(length, kPageTokens); index * kPageTokens < length + num_rows; ++index) {
+      plan.pages.push_back({slot, index, next_page_++});
+    }
+    if (!samples) return;
+    plan.logit_rows.push_back({.row = end_row - 1, .sampling = sampling_});
+    plan.logit_rows.back().sampling.seed = slot;
+  }
+
+  void run(const StepPlan& plan) {
+    collect_until(max_in_flight_ - 1);
+    decoder_.forward(plan);
+    backend_.end_step(decoder_.logits());
+    ++num_in_flight_;
+  }
+
+  void collect_until(int num_left) {
+    for (; num_in_flight_ > num_left; --num_in_flight_) {
+      for (const TokenResult& result : backend_.collect_step()) {
+        if (result.is_finite == 0) throw Error("the logits are not finite");
+      }
+    }
+  }
+
+  Backend& backend_;
+  Decoder decoder_;
+  int max_rows_;
+  int max_in_flight_;
+  int vocab_size_;
+  Sampling sampling_;
+  std::vector<int> lengths_;
+  int next_page_ = 0;
+  int num_in_flight_ = 0;
+  uint64_t num_drawn_ = 0;
+};
+
+void run(const Options& options) {
+  const Checkpoint checkpoint(options.folder, LoadFormat::kDummy);
+  const Workload workload(checkpoint);
+  const std::unique_ptr<Backend> backend = open_backend(options.device);
+  const DeviceRates rates = backend->measure_rates();
+  const double peak = workload.is_fp8 ? rates.fp8_operations_per_second : rates.bf16_operations_per_second;
+  fmt::print("{}\nlimits: read {:.1f} GB/s, multiply {:.0f} GOP/s\n", backend->traits().description,
+             rates.read_bytes_per_second / 1e9, peak / 1e9);
+
+  const int max_batch = std::ranges::max(options.batches);
+  const int num_decoded =
+      static_cast<int>(options.batches.size()) * (options.num_repeats * options.num_steps + 1);
+  const int decode_length = std::ranges::max(options.contexts) + num_decoded;
+  const int max_prompt = std::ranges::max(options.prompts);
+  const int max_rows = options.max_rows > 0 ? options.max_rows : backend->traits().default_max_rows;
+  const StepLimits limits{std::max(max_rows, max_batch), max_batch, max_batch,
+                          std::max(decode_length, max_prompt)};
+  const int num_pages =
+      std::max(max_batch * ceil_div(decode_length, kPageTokens), ceil_div(max_prompt, kPageTokens));
+  const DecoderFootprint footprint =
+      decoder_footprint(*backend, checkpoint.config(), checkpoint.tensors(), limits);
+  std::optional<Driver> driver;
+  const double load_seconds =
+      median_seconds(1, [&] { driver.emplace(*backend, checkpoint, limits, num_pages, options.sampling); });
+  fmt::print("load: {:.2f} GB in {:.1f} s\n", static_cast<double>(footprint.weight_bytes) / 1e9,
+             load_seconds);
+
+  for (const int length : options.prompts) {
+    driver->prefill(1, std::min(length, max_rows));
+    const double seconds = median_seconds(options.num_repeats, [&] { driver->prefill(1, length); });
+    fmt::print("prefill {:6}: {:9.2f} ms, {:8.1f} tok/s, {:5.1f}% of multiplying\n", length, seconds * 1e3,
+               length / seconds, 100 * workload.token_operations * length / seconds / peak);
+  }
+  for (const int context : options.contexts) {
+    driver->prefill(max_batch, context);
+    const double cache_bytes =
+        static_cast<double>(footprint.slot_bytes + footprint.page_bytes * context / kPageTokens);
+    for (const int batch : options.batches) {
+      driver->decode(batch, 1);
+      const double seconds =
+          median_seconds(options.num_repeats, [&] { driver->decode(batch, options.num_steps); }) /
+          options.num_steps;
+      const double share = 100 / seconds / rates.read_bytes_per_second;
+      fmt::print(
+          "decode {:3} at {:6}: {:7.3f} ms, {:8.1f} tok/s, {:5.1f}% of reading ({:.1f}% with caches)\n",
+          batch, context, seconds * 1e3, batch / seconds, share * workload.weight_bytes(batch),
+          share * (workload.weight_bytes(batch) + batch * cache_bytes));
+    }
+  }
+}
+
+void add_options(CLI::App& app, Options& options) {
+  const std::map<std::string, Device> devices{
+      {"auto", Device::kAuto}, {"cpu", Device::kCpu}, {"cuda", Device::kCuda}};
+  app.add_option("folder", options.folder, "A folder with a config.json")->required();
+  app.add_option("--device", options.device.device, "auto, cpu or cuda")
+      ->transform(CLI::CheckedTransformer(devices).description(""));
+  app.add_option("--instruction-set", options.device.instruction_set, "The CPU's; the fastest by default");
+  app.add_option("--temperature", options.sampling.temperature, "0 is greedy")->check(CLI::Range(0.0, 100.0));
+  app.add_option("--top-p", options.sampling.top_p)->check(CLI::Range(0.01, 1.0));
+  app.option_defaults()->always_capture_default();
+  const auto add_count = [&](const char* name, auto& value, const char* help) {
+    app.add_option(name, value, help)->check(CLI::Range(1, 1 << 20));
+  };
+  add_count("--top-k", options.sampling.top_k, "No limit by default");
+  add_count("--threads", options.device.num_threads, "The CPU's; all by default");
+  add_count("--prompt", options.prompts, "Prompt lengths to time");
+  add_count("--batch", options.batches, "Numbers of sequences to decode at once");
+  add_count("--context", options.contexts, "Lengths from which to decode");
+  add_count("--max-rows", options.max_rows, "Tokens a step; the back end's choice by default");
+  add_count("--steps", options.num_steps, "Decode steps in one timing");
+  add_count("--repeats", options.num_repeats, "Timings of which the median is shown");
+}
+
+}  // namespace
+}  // namespace qwick
+
+int main(int argc, char** argv) try {
+  CLI::App app("Times a decoder with dummy weights");
+  qwick::Options options;
+  qwick::add_options(app, options);
+  CLI11_PARSE(app, argc, argv);
+  qwick::run(options);
+} catch (const std::exception& failure) {
+  std::fprintf(stderr, "error: %s\n", failure.what());
+  return 1;
+}

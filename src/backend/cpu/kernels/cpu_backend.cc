@@ -1,0 +1,198 @@
+// Every operation runs to its end on the pool before it returns.
+
+#include <optional>
+
+#include "backend/cpu/kernels/attention.h"
+#include "backend/cpu/kernels/delta_rule.h"
+#include "backend/cpu/kernels/feed_forward.h"
+#include "backend/cpu/kernels/rates.h"
+#include "backend/cpu/kernels/sampling.h"
+#include "base/host_limits.h"
+
+HWY_BEFORE_NAMESPACE();
+namespace qwick::cpu::HWY_NAMESPACE {
+namespace {
+
+// The most values that a projection takes in.
+size_t input_values(const ModelConfig& config, const StepLimits& limits) {
+  return static_cast<size_t>(std::max(limits.max_rows, limits.max_logit_rows)) *
+         std::max({config.hidden_size, config.attention.output_width(), config.delta.output_width()});
+}
+
+class CpuBackend : public Backend {
+ public:
+  CpuBackend(const char* instruction_set, int num_threads)
+      : instruction_set_(instruction_set), pool_(num_threads) {}
+
+  BackendTraits traits() const override {
+    const int num_threads = pool_.num_threads();
+    return {.description = fmt::format("CPU, {} thread{}, {}", num_threads, num_threads == 1 ? "" : "s",
+                                       instruction_set_),
+            .default_max_rows = 512,
+            .default_num_slots = 32,
+            .grows_on_demand = true};
+  }
+
+  DeviceMemory memory() const override {
+    const HostMemory host = host_memory();
+    return {host.total_bytes, host.free_bytes};
+  }
+
+  DeviceRates measure_rates() override { return measure_host_rates(pool_); }
+
+  size_t scratch_bytes(const ModelConfig& config, const StepLimits& limits) const override {
+    return StepState::bytes(config, limits) + OperandBuffer::bytes(input_values(config, limits)) +
+           FeedForward::scratch_bytes(config, limits.max_rows) +
+           Attention::scratch_bytes(pool_.num_threads()) +
+           pool_.num_threads() * sampling_scratch_size(config.vocab_size) * sizeof(float);
+  }
+
+  size_t delta_slot_bytes(const DeltaShape& shape) const override { return delta_state_bytes(shape); }
+  size_t activation_bytes(Precision /*precision*/) const override { return sizeof(float); }
+
+  void configure(const ModelConfig& config, const StepLimits& limits) override {
+    config_ = config;
+    num_slots_ = limits.num_slots;
+    step_ = StepState(config, limits);
+    input_ = OperandBuffer(input_values(config, limits));
+    attention_.emplace(config, limits, step_, pool_);
+    feed_forward_.emplace(config, limits.max_rows, pool_);
+    sampling_scratch_ = Buffer<float>(pool_.num_threads() * sampling_scratch_size(config.vocab_size));
+    results_.reserve(limits.max_logit_rows);
+  }
+
+  std::unique_ptr<Matrix> load_matrix(const StoredMatrix& stored) override {
+    return std::make_unique<PackedMatrix>(stored, pool_);
+  }
+
+  std::unique_ptr<Vector> load_vector(std::span<const float> values) override {
+    return std::make_unique<FloatVector>(values);
+  }
+
+  std::unique_ptr<Activations> make_activations(int max_rows, int width, Precision /*precision*/) override {
+    return std::make_unique<FloatRows>(max_rows, width);
+  }
+
+  std::unique_ptr<KvCache> make_kv_cache(int num_pages) override {
+    return std::make_unique<LazyCache<KvCache>>(num_pages, kv_page_bytes(config_.attention));
+  }
+
+  std::unique_ptr<DeltaCache> make_delta_cache() override {
+    return std::make_unique<LazyCache<DeltaCache>>(num_slots_, delta_state_bytes(config_.delta));
+  }
+
+  void begin_step(const StepPlan& plan) override {
+    step_.begin(plan);
+    attention_->plan();
+  }
+
+  void end_step(Activations& logits) override {
+    const std::span rows = step_.logit_rows();
+    results_.resize(rows.size());
+    pool_.for_each(static_cast<int>(rows.size()), [&](int index, int thread) {
+      float* scratch = sampling_scratch_.data() + thread * sampling_scratch_size(config_.vocab_size);
+      results_[index] =
+          sample(rows[index], std::span(rows_of(logits).row(index), config_.vocab_size), step_, scratch);
+    });
+  }
+
+  std::vector<TokenResult> collect_step() override { return results_; }
+
+  void embed(const Matrix& table, Activations& residual) override {
+    pool_.for_each_in_runs(step_.num_rows(), [&](int row, int) {
+      packed(table).decode_row(step_.token(row), rows_of(residual).row(row));
+    });
+  }
+
+  void norm_project(const Activations& residual, const Norm& norm, const Matrix& weights, const Vector* bias,
+                    Activations& out) override {
+    const Operand in = input_for(weights, step_.num_rows());
+    pool_.for_each_in_runs(in.num_rows(), [&](int row, int) {
+      in.put_normed(row, rows_of(residual).row(row), floats_of(&norm), config_.norm_epsilon);
+    });
+    project(in, packed(weights), {rows_of(out).row(0), rows_of(out).stride, false, floats_of(bias)}, pool_);
+  }
+
+  void attend(Activations& projected, const AttentionWeights& weights, KvCache& cache,
+              Activations& out) override {
+    attention_->run(rows_of(projected), weights, LazyCache<KvCache>::of(cache), rows_of(out));
+  }
+
+  void delta_rule(Activations& projected, const DeltaWeights& weights, DeltaCache& cache,
+                  Activations& out) override {
+    run_delta_rule({config_.delta, config_.norm_epsilon, rows_of(projected), weights,
+                    LazyCache<DeltaCache>::of(cache), rows_of(out)},
+                   step_, pool_);
+  }
+
+  void project_add(const Activations& in, const Matrix& weights, Activations& residual) override {
+    const Operand operand = input_for(weights, step_.num_rows());
+    pool_.for_each_in_runs(operand.num_rows(), [&](int row, int) HWY_ATTR {
+      operand.put(row, 0, rows_of(in).row(row), operand.columns());
+    });
+    project(operand, packed(weights), {rows_of(residual).row(0), rows_of(residual).stride, true}, pool_);
+  }
+
+  void feed_forward(const Norm& norm, const FeedForwardWeights& weights, Activations& residual) override {
+    feed_forward_->run_dense(step_.num_rows(), floats_of(&norm), weights, nullptr, rows_of(residual));
+  }
+
+  void mix_experts(const Norm& norm, const Activations& scores, const FeedForwardWeights& routed,
+                   const FeedForwardWeights& shared, Activations& residual) override {
+    feed_forward_->run_experts(step_.num_rows(), floats_of(&norm), rows_of(scores), routed, shared,
+                               rows_of(residual));
+  }
+
+  void project_logits(const Activations& residual, const Norm& norm, const Matrix& head,
+                      Activations& logits) override {
+    const std::span rows = step_.logit_rows();
+    const Operand in = input_for(head, static_cast<int>(rows.size()));
+    pool_.for_each_in_runs(in.num_rows(), [&](int index, int) {
+      in.put_normed(index, rows_of(residual).row(rows[index].row), floats_of(&norm), config_.norm_epsilon);
+    });
+    project(in, packed(head), {rows_of(logits).row(0), rows_of(logits).stride}, pool_);
+  }
+
+  std::vector<float> read(const Activations& activations, int num_rows) override {
+    const FloatRows& rows = rows_of(activations);
+    std::vector<float> values;
+    for (int row = 0; row < num_rows; ++row)
+      values.insert(values.end(), rows.row(row), rows.row(row) + rows.width);
+    return values;
+  }
+
+  void write(std::span<const float> values, Activations& activations) override {
+    const FloatRows& rows = rows_of(activations);
+    for (int row = 0; !values.empty(); ++row, values = values.subspan(rows.width)) {
+      std::ranges::copy(values.first(rows.width), rows.row(row));
+    }
+  }
+
+  void poison(KvCache& cache) override { LazyCache<KvCache>::of(cache).poison(); }
+  void poison(DeltaCache& cache) override { LazyCache<DeltaCache>::of(cache).poison(); }
+
+ private:
+  Operand input_for(const Matrix& weights, int num_rows) const {
+    return input_.view(num_rows, packed(weights).columns(), packed(weights).depths());
+  }
+
+  const char* instruction_set_;
+  ThreadPool pool_;
+  ModelConfig config_;
+  int num_slots_ = 0;
+  StepState step_;
+  OperandBuffer input_;
+  std::optional<Attention> attention_;
+  std::optional<FeedForward> feed_forward_;
+  Buffer<float> sampling_scratch_;  // for each thread
+  std::vector<TokenResult> results_;
+};
+
+}  // namespace
+
+std::unique_ptr<Backend> open(const char* instruction_set, int num_threads) {
+  return std::make_unique<CpuBackend>(instruction_set, num_threads);
+}
+
+}  // namespace qwick::cpu::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();

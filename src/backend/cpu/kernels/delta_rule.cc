@@ -1,0 +1,284 @@
+// With S the folded state, and k, u and g the key, corrected value and log decay of each token in the ring,
+// the state after token i is exp(G[i]) S + the sum over j <= i of exp(G[i] - G[j]) k[j] u[j]', where G is g's
+// running sum. Decoding reads that and appends to the ring. A prompt does the same for a ringful of tokens at
+// a time, and folds the ring after each, which is the chunked form of the rule. All of it is FP32.
+
+#include "backend/cpu/kernels/delta_rule.h"
+
+#include <algorithm>
+#include <cstring>
+
+HWY_BEFORE_NAMESPACE();
+namespace qwick::cpu::HWY_NAMESPACE {
+namespace {
+
+constexpr int kSize = kDeltaHeadSize;
+using Head = float[kSize];
+using Ring = float[kRingTokens];
+
+// Entry j of each ring is position folded + j.
+struct ValueHeadState {
+  Head state[kSize];  // [key, value]
+  Head corrections[kRingTokens];
+  Ring log_decays;
+  Head conv_inputs[kConvRingTokens];
+};
+
+// Its value heads follow it.
+struct KeyHeadState {
+  Head keys[kRingTokens];
+  Head query_conv_inputs[kConvRingTokens];
+  Head key_conv_inputs[kConvRingTokens];
+};
+
+size_t key_head_bytes(const DeltaShape& shape) {
+  return sizeof(KeyHeadState) + shape.num_value_heads / shape.num_key_heads * sizeof(ValueHeadState);
+}
+
+// sums[r] = keep * sums[r] + the sum over j of factors[r * kRowStride + j * kTermStride] * terms[j], for
+// kRows rows. With no `keep`, the old sums are not read.
+template <int kRows, int kRowStride, int kTermStride>
+HWY_INLINE void combine_rows(const float* factors, const Head* terms, int num_terms, const float* keep,
+                             Head* sums) {
+  constexpr int kVectors = (HWY_REGISTERS == 32 ? 4 : 2) * (kRows <= 2 ? 2 : 1);
+  for (int column = 0; column < kSize; column += kVectors * kLanes) {
+    Floats tile[kRows][kVectors];
+    HWY_UNROLL(24)
+    for (int i = 0; i < kRows * kVectors; ++i) {
+      const float* old = sums[i / kVectors] + column + i % kVectors * kLanes;
+      tile[i / kVectors][i % kVectors] = keep != nullptr ? hn::Mul(load(old), splat(*keep)) : splat(0);
+    }
+    for (int j = 0; j < num_terms; ++j) {
+      Floats term[kVectors];
+      HWY_UNROLL(8)
+      for (int i = 0; i < kVectors; ++i) term[i] = load(terms[j] + column + i * kLanes);
+      HWY_UNROLL(6)
+      for (int row = 0; row < kRows; ++row) {
+        const Floats factor = splat(factors[row * kRowStride + j * kTermStride]);
+        HWY_UNROLL(8)
+        for (int i = 0; i < kVectors; ++i) tile[row][i] = hn::MulAdd(factor, term[i], tile[row][i]);
+      }
+    }
+    HWY_UNROLL(24)
+    for (int i = 0; i < kRows * kVectors; ++i) {
+      store(tile[i / kVectors][i % kVectors], sums[i / kVectors] + column + i % kVectors * kLanes);
+    }
+  }
+}
+
+// The same for any even number of rows.
+template <int kRowStride, int kTermStride>
+void combine(const float* factors, int num_rows, const Head* terms, int num_terms, const float* keep,
+             Head* sums) {
+  int row = 0;
+  for (; row + 6 <= num_rows; row += 6) {
+    combine_rows<6, kRowStride, kTermStride>(factors + row * kRowStride, terms, num_terms, keep, sums + row);
+  }
+  for (; row < num_rows; row += 2) {
+    combine_rows<2, kRowStride, kTermStride>(factors + row * kRowStride, terms, num_terms, keep, sums + row);
+  }
+}
+
+// The decays of a ring's first `count` tokens.
+class Decays {
+ public:
+  Decays(const Ring& log_decays, int count) {
+    float sum = 0;
+    for (int j = 0; j < count; ++j) sums_[j] = sum += log_decays[j];
+    for (int j = 0; j < kRingTokens; j += kLanes) store(exp_of_negative(load(sums_ + j)), of_state_ + j);
+  }
+
+  // What is left of the folded state after token i.
+  const float* of_state(int i) const { return of_state_ + i; }
+
+  // What is left of each token up to i, after token i. Later tokens get 1, where their exponentials would
+  // overflow.
+  void of_tokens(int i, Ring& out) const {
+    for (int j = 0; j < kRingTokens; j += kLanes) {
+      store(exp_of_negative(hn::Min(hn::Sub(splat(sums_[i]), load(sums_ + j)), splat(0))), out + j);
+    }
+  }
+
+ private:
+  Ring sums_ = {};
+  Ring of_state_;
+};
+
+// One sequence's rows, through one key head and its value heads.
+class HeadScan {
+ public:
+  HeadScan(const DeltaLayer& layer, const ResolvedSequence& sequence, int key_head)
+      : layer_(layer),
+        sequence_(sequence),
+        key_head_(key_head),
+        own_(*reinterpret_cast<KeyHeadState*>(layer.cache.entry(sequence.slot) +
+                                              key_head * key_head_bytes(layer.shape))),
+        value_heads_(reinterpret_cast<ValueHeadState*>(&own_ + 1),
+                     layer.shape.num_value_heads / layer.shape.num_key_heads),
+        ring_size_(sequence.position - sequence.folded) {}
+
+  void run() {
+    if (sequence_.folded == 0) {
+      for (ValueHeadState& head : value_heads_) std::memset(head.state, 0, sizeof(head.state));
+    }
+    if (sequence_.is_short()) {
+      fold(sequence_.fold_until - sequence_.folded);
+      append(0, sequence_.num_rows);
+      return;
+    }
+    for (int done = 0; done < sequence_.num_rows;) {
+      const int count = std::min(sequence_.num_rows - done, kRingTokens - ring_size_);
+      if (count > 0) append(done, count);
+      fold(ring_size_);
+      done += count;
+    }
+  }
+
+ private:
+  const float* projected(int index) const { return layer_.projected.row(sequence_.first_row + index); }
+
+  // Convolves one head's channels for rows [first, first + count) of the sequence, into every `stride`-th of
+  // `out`.
+  void convolve(int channel, Head* saved_inputs, int first, int count, Head* out, int stride) const {
+    static constexpr Head kBeforeTheStart = {};
+    const float* inputs[kRingTokens + kConvTaps - 1];
+    for (int i = 0; i < count + kConvTaps - 1; ++i) {
+      const int index = first + i - (kConvTaps - 1);
+      const int position = sequence_.position + index;
+      inputs[i] = index >= 0      ? projected(index) + channel
+                  : position >= 0 ? saved_inputs[position % kConvRingTokens]
+                                  : kBeforeTheStart;
+    }
+    const float* weights = floats_of(layer_.weights.conv.get()) + channel * kConvTaps;
+    for (int column = 0; column < kSize; column += kLanes) {
+      Floats taps[kConvTaps];
+      hn::LoadInterleaved4(kFloats, weights + column * kConvTaps, taps[0], taps[1], taps[2], taps[3]);
+      for (int i = 0; i < count; ++i) {
+        Floats sum = splat(0);
+        HWY_UNROLL(4)
+        for (int tap = 0; tap < kConvTaps; ++tap)
+          sum = hn::MulAdd(taps[tap], load(inputs[i + tap] + column), sum);
+        store(silu(sum), out[i * stride] + column);
+      }
+    }
+    for (int index = std::max(first, sequence_.num_rows - kConvRingTokens); index < first + count; ++index) {
+      std::copy_n(projected(index) + channel, kSize,
+                  saved_inputs[(sequence_.position + index) % kConvRingTokens]);
+    }
+  }
+
+  static void normalise(Head& head, float length) {
+    scale(head, length / std::sqrt(dot(head, head, kSize) + 1e-6F), nullptr, kSize, head);
+  }
+
+  void append(int first, int count) {
+    HWY_ALIGN Head probes[2 * kRingTokens];  // each token's key, then its query
+    convolve(layer_.shape.key_offset() + key_head_ * kSize, own_.key_conv_inputs, first, count, probes, 2);
+    convolve(key_head_ * kSize, own_.query_conv_inputs, first, count, probes + 1, 2);
+    for (int i = 0; i < count; ++i) {
+      normalise(probes[2 * i], 1);
+      normalise(probes[2 * i + 1], 1 / std::sqrt(static_cast<float>(kSize)));
+      std::copy_n(probes[2 * i], kSize, own_.keys[ring_size_ + i]);
+    }
+    HWY_ALIGN Ring overlaps[2 * kRingTokens] = {};  // of each probe with the keys up to its own
+    for (int probe = 0; probe < 2 * count; ++probe) {
+      for (int j = 0; j <= ring_size_ + probe / 2; ++j)
+        overlaps[probe][j] = dot(probes[probe], own_.keys[j], kSize);
+    }
+    for (int index = 0; index < std::ssize(value_heads_); ++index)
+      append_values(index, first, count, probes, overlaps);
+    ring_size_ += count;
+  }
+
+  void append_values(int index, int first, int count, const Head* probes, const Ring* overlaps) const {
+    const DeltaShape& shape = layer_.shape;
+    ValueHeadState& head = value_heads_[index];
+    const int value_head = key_head_ * static_cast<int>(value_heads_.size()) + index;
+    for (int i = 0; i < count; ++i) {
+      const float a = projected(first + i)[shape.a_offset() + value_head] +
+                      floats_of(layer_.weights.dt_bias.get())[value_head];
+      const float softplus = a > 20 ? a : std::log1p(std::exp(a));
+      head.log_decays[ring_size_ + i] = floats_of(layer_.weights.decay_rate.get())[value_head] * softplus;
+    }
+    const Decays decays(head.log_decays, ring_size_ + count);
+    convolve(shape.value_offset() + value_head * kSize, head.conv_inputs, first, count,
+             head.corrections + ring_size_, 1);
+
+    // What the state before each token recalls for its key and its query: first the folded part, then the
+    // ring's.
+    HWY_ALIGN Head recalled[2 * kRingTokens];
+    combine<kSize, 1>(probes[0], 2 * count, head.state, kSize, nullptr, recalled);
+    for (int i = 0; i < count; ++i) {
+      const int entry = ring_size_ + i;
+      HWY_ALIGN Ring factors[2];
+      decays.of_tokens(entry, factors[1]);
+      scale(factors[1], 1, overlaps[2 * i], kRingTokens, factors[0]);
+      scale(factors[1], 1, overlaps[2 * i + 1], kRingTokens, factors[1]);
+      combine<kRingTokens, 1>(factors[0], 2, head.corrections, entry, decays.of_state(entry),
+                              recalled + 2 * i);
+
+      const Floats beta = splat(sigmoid(projected(first + i)[shape.b_offset() + value_head]));
+      float* output = recalled[2 * i + 1];
+      for (int column = 0; column < kSize; column += kLanes) {
+        float* value = head.corrections[entry] + column;
+        const Floats correction = hn::Mul(beta, hn::Sub(load(value), load(recalled[2 * i] + column)));
+        store(correction, value);
+        store(hn::MulAdd(correction, splat(overlaps[2 * i + 1][entry]), load(output + column)),
+              output + column);
+      }
+      write_output(first + i, value_head, output);
+    }
+  }
+
+  void write_output(int index, int value_head, const float* output) const {
+    const float* gains = floats_of(layer_.weights.norm.get());
+    const float* gate = projected(index) + layer_.shape.z_offset() + value_head * kSize;
+    float* out = layer_.out.row(sequence_.first_row + index) + value_head * kSize;
+    const Floats factor = splat(inverse_rms(output, kSize, layer_.epsilon));
+    for (int column = 0; column < kSize; column += kLanes) {
+      const Floats normed = hn::Mul(hn::Mul(load(output + column), factor), load(gains + column));
+      store(hn::Mul(normed, silu(load(gate + column))), out + column);
+    }
+  }
+
+  // Moves the ring's first `count` tokens into the state.
+  void fold(int count) {
+    if (count == 0) return;
+    ring_size_ -= count;
+    for (ValueHeadState& head : value_heads_) {
+      const Decays decays(head.log_decays, count);
+      HWY_ALIGN Ring left;
+      decays.of_tokens(count - 1, left);
+      for (int j = 0; j < count; ++j)
+        scale(head.corrections[j], left[j], nullptr, kSize, head.corrections[j]);
+      combine<1, kSize>(own_.keys[0], kSize, head.corrections, count, decays.of_state(count - 1), head.state);
+      std::memmove(head.corrections, head.corrections + count, ring_size_ * sizeof(Head));
+      std::memmove(head.log_decays, head.log_decays + count, ring_size_ * sizeof(float));
+    }
+    std::memmove(own_.keys, own_.keys + count, ring_size_ * sizeof(Head));
+  }
+
+  const DeltaLayer& layer_;
+  const ResolvedSequence& sequence_;
+  int key_head_;
+  KeyHeadState& own_;
+  std::span<ValueHeadState> value_heads_;
+  int ring_size_;
+};
+
+}  // namespace
+
+size_t delta_state_bytes(const DeltaShape& shape) {
+  return shape.num_key_heads > 0 ? shape.num_key_heads * key_head_bytes(shape) : 0;
+}
+
+void run_delta_rule(const DeltaLayer& layer, const StepState& step, ThreadPool& pool) {
+  const int num_heads = layer.shape.num_key_heads;
+  const std::span sequences = step.sequences();
+  pool.for_each(static_cast<int>(sequences.size()) * num_heads, [&](int index, int) {
+    HeadScan(layer, sequences[index / num_heads], index % num_heads).run();
+  });
+}
+
+}  // namespace qwick::cpu::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();

@@ -1,0 +1,143 @@
+#include "backend/cpu/kernels/product.h"
+
+HWY_BEFORE_NAMESPACE();
+namespace qwick::cpu::HWY_NAMESPACE {
+namespace {
+
+// A block's sums, and a slice of its weights, stay in the second-level cache while its tiles pass by.
+constexpr int kMaxBlockPanels = 4;
+constexpr int kMaxBlockRows = 288;
+constexpr int kSliceColumns = 1024;
+constexpr int kSumsStride = kMaxBlockPanels * kPanelWidth;
+constexpr int kBlocksAThread = 8;
+
+struct BlockPanel : MatrixPanel {
+  const std::byte* next = nullptr;  // the panel that is likely to take this one's place in the next block
+};
+
+BlockPanel block_panel(const MatrixPart& part, int index, int block_panels) {
+  const MatrixPanel panel = part.matrix.panel(part.first_panel + index);
+  const int distance = part.panels_to_next != 0 ? part.panels_to_next : block_panels;
+  return {panel, panel.values + distance * (panel.at(part.matrix.columns()) - panel.values)};
+}
+
+// Calls finish(row, sums) for each row, with the sums of `panels` side by side.
+template <typename Finish>
+void multiply_rows(const Operand& in, std::span<const BlockPanel> panels, int first_row, int num_rows,
+                   const Finish& finish) {
+  HWY_ALIGN float sums[kMaxBlockRows * kSumsStride];
+  const int num_tiles = ceil_div(num_rows, kTileRows);
+  const int slice_columns = num_tiles == 1 ? in.columns() : kSliceColumns;
+  for (int column = 0; column < in.columns(); column += slice_columns) {
+    const int end_column = std::min(column + slice_columns, in.columns());
+    const bool is_last_slice = end_column == in.columns();
+    for (int tile = 0; tile < num_tiles; ++tile) {
+      const int row = first_row + tile * kTileRows;
+      float* tile_sums = sums + tile * kTileRows * kSumsStride;
+      TileProduct product{row, column, end_column - column, tile_sums, kSumsStride, column > 0};
+      for (const BlockPanel& panel : panels) {
+        // One tile goes at the speed of memory. Several share the fetching of the slice that comes next.
+        product.lookahead = Lookahead::streaming(panel.at(column));
+        if (num_tiles > 1) {
+          const std::byte* next = is_last_slice ? panel.next : panel.at(end_column);
+          product.lookahead = {next + (panel.at(end_column) - panel.at(column)) * tile / num_tiles,
+                               ceil_div(kCacheLineBytes, num_tiles)};
+        }
+        multiply_tile(in, panel, product);
+        product.sums += kPanelWidth;
+      }
+      if (!is_last_slice) continue;
+      for (int i = 0; i < in.tile_rows(row); ++i) finish(row + i, tile_sums + i * kSumsStride);
+    }
+  }
+}
+
+template <typename Finish>
+void multiply_block(const Operand& in, std::span<const BlockPanel> panels, const Block& block,
+                    const Finish& finish) {
+  for (int done = 0; done < block.num_rows; done += kMaxBlockRows) {
+    multiply_rows(in, panels, block.first_row + done, std::min(block.num_rows - done, kMaxBlockRows), finish);
+  }
+}
+
+// out = sums * factor + addends, or with no addends if they are null.
+HWY_INLINE void write_sums(const float* sums, float factor, const float* addends, int count, float* out) {
+  int i = 0;
+  for (; i + kLanes <= count; i += kLanes) {
+    store(hn::MulAdd(load(sums + i), splat(factor), addends != nullptr ? load(addends + i) : splat(0)),
+          out + i);
+  }
+  for (; i < count; ++i) out[i] = sums[i] * factor + (addends != nullptr ? addends[i] : 0);
+}
+
+}  // namespace
+
+int panels_a_block(int num_panels, int num_threads) {
+  const int share = num_panels / (kBlocksAThread * num_threads);
+  return share >= kMaxBlockPanels ? kMaxBlockPanels : share >= 2 ? 2 : 1;
+}
+
+Blocking::Blocking(int num_rows, int num_panels, int num_threads)
+    : num_rows_(num_rows), num_panels_(num_panels) {
+  const int wanted_row_blocks =
+      std::max(ceil_div(num_rows, kMaxBlockRows), kBlocksAThread * num_threads / num_panels);
+  block_rows_ =
+      std::max(round_up(ceil_div(num_rows, std::max(wanted_row_blocks, 1)), kTileRows), 2 * kTileRows);
+  num_row_blocks_ = ceil_div(num_rows, block_rows_);
+  block_panels_ = num_rows <= kTileRows ? 1 : panels_a_block(num_panels * num_row_blocks_, num_threads);
+}
+
+Block Blocking::block(int index) const {
+  const int first_row = index % num_row_blocks_ * block_rows_;
+  const int first_panel = index / num_row_blocks_ * block_panels_;
+  return {first_row, std::min(num_rows_ - first_row, block_rows_), first_panel,
+          std::min(num_panels_ - first_panel, block_panels_)};
+}
+
+void project_block(const Operand& in, const MatrixPart& weights, const Block& block, const Destination& out) {
+  BlockPanel storage[kMaxBlockPanels];
+  const std::span panels(storage, block.num_panels);
+  for (int i = 0; i < block.num_panels; ++i) {
+    panels[i] = block_panel(weights, block.first_panel + i, block.num_panels);
+    panels[i].first_output -= weights.first_panel * kPanelWidth;
+  }
+  multiply_block(in, panels, block, [&](int row, const float* sums) HWY_ATTR {
+    float* values = out.values + (out.rows != nullptr ? out.rows[row] : row) * out.stride;
+    const float* addends = out.adds ? values : out.bias;
+    const float factor = out.row_weights != nullptr ? out.row_weights[row] : 1;
+    for (const BlockPanel& panel : panels) {
+      const int first = panel.first_output;
+      write_sums(sums, factor, addends != nullptr ? addends + first : nullptr, panel.num_outputs,
+                 values + first);
+      sums += kPanelWidth;
+    }
+  });
+}
+
+void project(const Operand& in, const PackedMatrix& weights, const Destination& out, ThreadPool& pool) {
+  const Blocking blocking(in.num_rows(), weights.num_panels(), pool.num_threads());
+  pool.for_each_in_runs(blocking.num_blocks(),
+                        [&](int index, int) { project_block(in, {weights}, blocking.block(index), out); });
+}
+
+void project_gated_block(const Operand& in, const MatrixPart& gate, const MatrixPart& up, const Block& block,
+                         const Operand& out) {
+  for (int done = 0; done < block.num_panels; done += kMaxBlockPanels / 2) {
+    const int first_panel = block.first_panel + done;
+    const int count = std::min(block.num_panels - done, kMaxBlockPanels / 2);
+    BlockPanel panels[kMaxBlockPanels];
+    for (int i = 0; i < count; ++i) {
+      panels[i] = block_panel(gate, first_panel + i, count);
+      panels[count + i] = block_panel(up, first_panel + i, count);
+    }
+    const int width = count * kPanelWidth;
+    multiply_block(in, std::span(panels, 2 * count), block, [&](int row, float* sums) HWY_ATTR {
+      for (int i = 0; i < width; i += kLanes)
+        store(hn::Mul(silu(load(sums + i)), load(sums + width + i)), sums + i);
+      out.put(row, first_panel * kPanelWidth, sums, width);
+    });
+  }
+}
+
+}  // namespace qwick::cpu::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();

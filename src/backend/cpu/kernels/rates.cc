@@ -1,0 +1,87 @@
+#include "backend/cpu/kernels/rates.h"
+
+#include <chrono>
+#include <limits>
+
+#include "backend/cpu/buffer.h"
+#include "backend/cpu/kernels/formats.h"
+#include "base/host_limits.h"
+
+HWY_BEFORE_NAMESPACE();
+namespace qwick::cpu::HWY_NAMESPACE {
+namespace {
+
+// Makes the compiler compute `vector`.
+HWY_INLINE void consume(Floats vector) { [[maybe_unused]] const volatile float sum = sum_of(vector); }
+
+template <typename Task>
+double best_seconds(ThreadPool& pool, int count, const Task& task) {
+  double best = std::numeric_limits<double>::infinity();
+  for (int attempt = 0; attempt < 5; ++attempt) {
+    const auto start = std::chrono::steady_clock::now();
+    pool.for_each_in_runs(count, task);
+    best = std::min(best, std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count());
+  }
+  return best;
+}
+
+void read_streams(const float* values, size_t size, size_t num_streams) {
+  constexpr size_t kLineValues = kCacheLineBytes / sizeof(float);
+  const size_t length = size / num_streams;
+  Floats bits = splat(0);
+  for (const float* line = values; line < values + length; line += kLineValues) {
+    for (size_t stream = 0; stream < num_streams; ++stream) bits = hn::Or(bits, load(line + stream * length));
+  }
+  consume(bits);
+}
+
+double measure_reading(ThreadPool& pool) {
+  constexpr size_t kPieceBytes = size_t{2} << 20;
+  constexpr size_t kPieceValues = kPieceBytes / sizeof(float);
+  const int num_pieces = std::clamp<size_t>(host_memory().free_bytes / 2 / kPieceBytes, 1, 448);
+  const Buffer<float> memory(num_pieces * kPieceValues);
+  const auto piece = [&](int index) { return memory.data() + index * kPieceValues; };
+  pool.for_each_in_runs(num_pieces, [&](int index, int) { std::fill_n(piece(index), kPieceValues, 1.F); });
+
+  double rate = 0;
+  for (const size_t num_streams : {1, 4, 8}) {
+    const auto read = [&](int index, int) { read_streams(piece(index), kPieceValues, num_streams); };
+    rate =
+        std::max(rate, static_cast<double>(num_pieces * kPieceBytes) / best_seconds(pool, num_pieces, read));
+  }
+  return rate;
+}
+
+constexpr int kChains = HWY_REGISTERS == 32 ? 24 : 12;
+constexpr int kRounds = 100'000;
+
+void multiply_in_registers(float seed) {
+  const Floats factor = splat(seed);
+  Floats sums[kChains];
+  HWY_UNROLL(24)
+  for (int i = 0; i < kChains; ++i) sums[i] = splat(seed + static_cast<float>(i));
+  for (int round = 0; round < kRounds; ++round) {
+    HWY_UNROLL(24)
+    for (Floats& sum : sums) sum = multiply_add<Bf16Format::kDepth>(factor, factor, sum);
+  }
+  HWY_UNROLL(24)
+  for (const Floats& sum : sums) consume(sum);
+}
+
+double measure_multiplying(ThreadPool& pool) {
+  const int count = 64 * pool.num_threads();
+  const double operations = 2.0 * count * kRounds * kChains * kLanes * Bf16Format::kDepth;
+  return operations / best_seconds(pool, count, [](int index, int) {
+           multiply_in_registers(static_cast<float>(index + 1));
+         });
+}
+
+}  // namespace
+
+DeviceRates measure_host_rates(ThreadPool& pool) {
+  const double operations = measure_multiplying(pool);
+  return {measure_reading(pool), operations, operations};
+}
+
+}  // namespace qwick::cpu::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();

@@ -1,0 +1,229 @@
+// Every array of logits here is padded to whole vectors with kNever, which no search finds and no sum counts.
+
+#include "backend/cpu/kernels/sampling.h"
+
+#include <algorithm>
+#include <limits>
+
+HWY_BEFORE_NAMESPACE();
+namespace qwick::cpu::HWY_NAMESPACE {
+namespace {
+
+constexpr float kNever = -std::numeric_limits<float>::infinity();
+constexpr float kLowest = std::numeric_limits<float>::lowest();
+// Above -log(-log(u)) for the largest u that sampling_noise gives.
+constexpr float kLargestNoise = 16.7F;
+
+using Logits = std::span<const float>;
+
+// `values` has room for the padding.
+Logits pad(float* values, size_t size) {
+  const size_t padded_size = round_up<size_t>(size, kLanes);
+  std::fill(values + size, values + padded_size, kNever);
+  return {values, padded_size};
+}
+
+bool are_finite(Logits unpadded) {
+  Floats zeros = splat(0);
+  for (size_t i = 0; i < unpadded.size(); i += kLanes) {
+    const Floats values = hn::LoadN(kFloats, &unpadded[i], unpadded.size() - i);
+    zeros = hn::Or(zeros, hn::Sub(values, values));
+  }
+  return sum_of(zeros) == 0;
+}
+
+float largest_of(Logits logits) {
+  Floats largest = splat(kNever);
+  for (size_t i = 0; i < logits.size(); i += kLanes) largest = hn::Max(largest, load(&logits[i]));
+  return hn::ReduceMax(kFloats, largest);
+}
+
+// The first token from `first` on whose logit reaches `floor`, or -1.
+TokenId find_at_least(Logits logits, float floor, TokenId first = 0) {
+  for (size_t i = first - first % kLanes; i < logits.size(); i += kLanes) {
+    if (hn::AllFalse(kFloats, hn::Ge(load(&logits[i]), splat(floor)))) continue;
+    for (size_t token = std::max<size_t>(i, first); token < i + kLanes; ++token) {
+      if (logits[token] >= floor) return static_cast<TokenId>(token);
+    }
+  }
+  return -1;
+}
+
+// Two measures of a set of tokens: how many they are, and their probability up to a common factor.
+struct Count {
+  HWY_INLINE Floats operator()(Floats /*logits*/) const { return splat(1); }
+};
+struct Mass {
+  float largest = 0;
+  float temperature = 1;
+  HWY_INLINE Floats operator()(Floats logits) const {
+    return exp_of_negative(hn::Mul(hn::Sub(logits, splat(largest)), splat(1 / temperature)));
+  }
+};
+
+template <typename Measure>
+double measure_from(Logits logits, float floor, const Measure& measure) {
+  // FP32 sums of a whole vocabulary would lose the small terms.
+  constexpr size_t kRunValues = 256 * kLanes;
+  double total = 0;
+  for (size_t run = 0; run < logits.size(); run += kRunValues) {
+    Floats sums = splat(0);
+    for (size_t i = run; i < std::min(run + kRunValues, logits.size()); i += kLanes) {
+      const Floats values = load(&logits[i]);
+      sums = hn::Add(sums, hn::IfThenElseZero(hn::Ge(values, splat(floor)), measure(values)));
+    }
+    total += sum_of(sums);
+  }
+  return total;
+}
+
+// Some tokens' logits, with their extremes.
+struct Candidates {
+  Logits logits;
+  float smallest = 0;
+  float largest = 0;
+};
+
+// Those in [low, high]. `out` may be where `logits` lie.
+Candidates keep_between(Logits logits, float low, float high, float* out) {
+  Floats smallest = splat(high);
+  Floats largest = splat(low);
+  size_t count = 0;
+  for (size_t i = 0; i < logits.size(); i += kLanes) {
+    const Floats values = load(&logits[i]);
+    const auto is_kept = hn::And(hn::Ge(values, splat(low)), hn::Le(values, splat(high)));
+    smallest = hn::IfThenElse(is_kept, hn::Min(smallest, values), smallest);
+    largest = hn::IfThenElse(is_kept, hn::Max(largest, values), largest);
+    count += hn::CompressStore(values, is_kept, kFloats, out + count);
+  }
+  return {pad(out, count), hn::ReduceMin(kFloats, smallest), hn::ReduceMax(kFloats, largest)};
+}
+
+// The logit of the token with which the likeliest ones reach a measure of `goal`; the smallest if they never
+// do. Each round halves the range of the candidates, and drops those on the wrong side.
+template <typename Measure>
+float find_cutoff(Candidates candidates, double goal, const Measure& measure, float* scratch) {
+  while (candidates.smallest < candidates.largest) {
+    const auto [logits, smallest, largest] = candidates;
+    const float middle = std::clamp(smallest / 2 + largest / 2, std::nextafter(smallest, largest), largest);
+    const double above = measure_from(logits, middle, measure);
+    if (above >= goal) {
+      candidates = keep_between(logits, middle, largest, scratch);
+    } else {
+      goal -= above;
+      candidates = keep_between(logits, smallest, std::nextafter(middle, smallest), scratch);
+    }
+  }
+  return candidates.smallest;
+}
+
+// The smallest logit that min-p, top-k and top-p let through.
+float find_floor(Logits logits, float largest, const Sampling& sampling, float* scratch) {
+  float floor = sampling.min_p > 0
+                    ? std::min(largest + sampling.temperature * std::log(sampling.min_p), largest)
+                    : kLowest;
+  if (sampling.top_k > 0) {
+    floor = find_cutoff(keep_between(logits, floor, largest, scratch), sampling.top_k, Count{}, scratch);
+  }
+  if (sampling.top_p < 1) {
+    const Candidates candidates = keep_between(logits, floor, largest, scratch);
+    const Mass mass{largest, sampling.temperature};
+    floor =
+        find_cutoff(candidates, sampling.top_p * measure_from(candidates.logits, floor, mass), mass, scratch);
+  }
+  return floor;
+}
+
+TokenId draw(Logits logits, const Sampling& sampling, int position, float* scratch) {
+  const float largest = largest_of(logits);
+  TokenId best = find_at_least(logits, largest);
+  if (sampling.temperature == 0) return best;
+
+  const float floor = find_floor(logits, largest, sampling, scratch);
+  const auto score_of = [&](TokenId token, float noise) {
+    return (logits[token] - largest) / sampling.temperature - std::log(-std::log(noise));
+  };
+  float best_score = score_of(best, sampling_noise(sampling.seed, position, best));
+  const Mass mass{largest, sampling.temperature};
+  for (size_t first = 0; first < logits.size(); first += kLanes) {
+    const float reach = std::max(floor, largest + (best_score - kLargestNoise) * sampling.temperature);
+    const Floats values = load(&logits[first]);
+    if (hn::AllFalse(kFloats, hn::Ge(values, splat(reach)))) continue;
+    // As -log(u) >= 1 - u, a token wins only if 1 - u is below this. The factor covers rounding.
+    HWY_ALIGN float limits[kLanes];
+    store(hn::Mul(mass(values), splat(1.01F * std::exp(-best_score))), limits);
+    for (int lane = 0; lane < kLanes; ++lane) {
+      const auto token = static_cast<TokenId>(first + lane);
+      if (logits[token] < reach) continue;
+      const float noise = sampling_noise(sampling.seed, position, token);
+      if (1 - noise > limits[lane]) continue;
+      if (const float score = score_of(token, noise); score > best_score) {
+        best_score = score;
+        best = token;
+      }
+    }
+  }
+  return best;
+}
+
+// A copy with bias and penalties applied, if there are any. It stays finite.
+Logits adjust(Logits logits, int vocab_size, const LogitRow& row, const StepState& step, float* out) {
+  if (row.num_biases == 0 && !row.sampling.has_penalties()) return logits;
+  const auto finite = [](float logit) { return std::clamp(logit, kLowest, -kLowest); };
+  std::ranges::copy(logits, out);
+  for (const auto [token, bias] : step.biases(row)) out[token] = finite(out[token] + bias);
+  if (row.sampling.has_penalties()) {
+    const TokenCount* counts = step.counts(step.slot(row.row));
+    for (int first = 0; first < vocab_size; first += kLanes) {
+      const int end = std::min(first + kLanes, vocab_size);
+      if (hn::AllTrue(kWords, hn::Eq(hn::LoadN(kWords, counts + first, end - first), hn::Zero(kWords))))
+        continue;
+      for (int token = first; token < end; ++token)
+        out[token] = finite(penalise(out[token], counts[token], row.sampling));
+    }
+  }
+  return {out, logits.size()};
+}
+
+void write_logprobs(Logits logits, int num_top, TokenResult& result) {
+  const float largest = largest_of(logits);
+  const auto log_total = static_cast<float>(std::log(measure_from(logits, kLowest, Mass{largest})));
+  result.logprob = logits[result.token] - largest - log_total;
+
+  int count = 0;
+  float floor = kLowest;
+  for (TokenId token = -1; num_top > 0 && (token = find_at_least(logits, floor, token + 1)) >= 0;) {
+    count = std::min(count + 1, num_top);
+    int place = count - 1;
+    for (; place > 0 && logits[token] > logits[result.top_tokens[place - 1]]; --place) {
+      result.top_tokens[place] = result.top_tokens[place - 1];
+    }
+    result.top_tokens[place] = token;
+    if (count == num_top) floor = std::nextafter(logits[result.top_tokens[count - 1]], -kNever);
+  }
+  for (int i = 0; i < count; ++i) result.top_logprobs[i] = logits[result.top_tokens[i]] - largest - log_total;
+}
+
+}  // namespace
+
+size_t sampling_scratch_size(int vocab_size) { return 2 * round_up<size_t>(vocab_size, kLanes); }
+
+TokenResult sample(const LogitRow& row, std::span<float> logits, StepState& step, float* scratch) {
+  TokenResult result{.token = std::max(row.target, 0), .is_finite = are_finite(logits)};
+  const Logits padded = pad(logits.data(), logits.size());
+  if (row.target == kSample) {
+    if (result.is_finite != 0) {
+      const Logits adjusted =
+          adjust(padded, static_cast<int>(logits.size()), row, step, scratch + padded.size());
+      result.token = draw(adjusted, row.sampling, step.position(row.row), scratch);
+    }
+    step.set_last_sampled(step.slot(row.row), result.token);
+    if (row.sampling.has_penalties()) ++step.counts(step.slot(row.row))[result.token];
+  }
+  if (result.is_finite != 0 && row.num_top_logprobs >= 0)
+    write_logprobs(padded, row.num_top_logprobs, result);
+  return result;
+}
+
+}  // namespace qwick::cpu::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();

@@ -1,0 +1,17 @@
+#pragma once
+
+#include "backend/cpu/kernels/simd.h"
+#include "backend/cpu/step_state.h"
+
+HWY_BEFORE_NAMESPACE();
+namespace qwick::cpu::HWY_NAMESPACE {
+
+// Floats of scratch that one call of `sample` needs.
+size_t sampling_scratch_size(int vocab_size);
+
+// Samples or scores one row, and records a sampled token in its slot. The memory of `logits` must reach a
+// whole number of vectors. Threads may work on different rows at once.
+TokenResult sample(const LogitRow& row, std::span<float> logits, StepState& step, float* scratch);
+
+}  // namespace qwick::cpu::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();

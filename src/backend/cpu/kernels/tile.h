@@ -1,0 +1,40 @@
+#pragma once
+
+// The innermost kernel of every product, attention's included: one tile of rows times one panel.
+
+#include "backend/cpu/kernels/operand.h"
+
+HWY_BEFORE_NAMESPACE();
+namespace qwick::cpu::HWY_NAMESPACE {
+
+struct Panel {
+  WeightFormat format = WeightFormat::kBf16;
+  const std::byte* values = nullptr;
+  const float* scales = nullptr;  // one for each kFp8Block columns, if the format has them
+
+  const std::byte* at(int column) const { return values + column * (kPanelWidth * value_bytes(format)); }
+};
+
+// Memory to fetch ahead of its use: `stride` bytes of it for each cache line of the panel that is read.
+struct Lookahead {
+  const std::byte* address = nullptr;
+  int stride = kCacheLineBytes;
+
+  // For a panel that comes from memory as it is used.
+  static Lookahead streaming(const std::byte* values) { return {values + 4096}; }
+};
+
+struct TileProduct {
+  int first_row = 0;  // of a tile
+  int first_column = 0;
+  int num_columns = 0;    // whole lines of the operand, and whole blocks of scales
+  float* sums = nullptr;  // [tile's rows, kPanelWidth]
+  int sums_stride = 0;
+  bool adds = false;  // to what `sums` holds
+  Lookahead lookahead;
+};
+
+void multiply_tile(const Operand& in, const Panel& panel, const TileProduct& product);
+
+}  // namespace qwick::cpu::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();

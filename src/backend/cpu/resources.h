@@ -1,0 +1,55 @@
+#pragma once
+
+// The plain kinds of memory behind the interface's handles.
+
+#include <algorithm>
+#include <vector>
+
+#include "backend/backend.h"
+#include "backend/cpu/buffer.h"
+
+namespace qwick::cpu {
+
+struct FloatVector : Vector {
+  explicit FloatVector(std::span<const float> source) : values(source.begin(), source.end()) {}
+  std::vector<float> values;
+};
+
+// Null for null.
+inline const float* floats_of(const Vector* vector) {
+  return vector != nullptr ? static_cast<const FloatVector*>(vector)->values.data() : nullptr;
+}
+
+// FP32 at either precision. Rows are padded to whole cache lines.
+struct FloatRows : Activations {
+  FloatRows(int max_rows, int row_width)
+      : width(row_width), stride(round_up(row_width, 16)), values(max_rows * stride) {}
+  float* row(int index) const { return values.data() + index * stride; }
+
+  int width;
+  size_t stride;
+  Buffer<float> values;
+};
+
+inline const FloatRows& rows_of(const Activations& activations) {
+  return static_cast<const FloatRows&>(activations);
+}
+
+// Pages or slots of equal size, each of which becomes resident when it is first used.
+template <typename Handle>
+class LazyCache : public Handle {
+ public:
+  LazyCache(int count, size_t entry_bytes)
+      : entry_bytes_(entry_bytes), bytes_(count * entry_bytes, Paging::kSmall) {}
+  static const LazyCache& of(const Handle& handle) { return static_cast<const LazyCache&>(handle); }
+
+  std::byte* entry(int index) const { return bytes_.data() + index * entry_bytes_; }
+  // All ones is a NaN of any width.
+  void poison() const { std::ranges::fill(bytes_.span(), std::byte{0xff}); }
+
+ private:
+  size_t entry_bytes_;
+  Buffer<std::byte> bytes_;
+};
+
+}  // namespace qwick::cpu
