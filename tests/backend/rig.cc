@@ -20,7 +20,7 @@ std::vector<Variant> variants() {
   if (is_on_cuda()) return {{"cuda", {Device::kCuda}}, {"cuda recorded", {Device::kCuda}, true}};
   std::vector<Variant> all;
   // The first gets three threads, which split few widths evenly, and the others one.
-  for (const std::string& name : {std::string()}) {
+  for (const std::string& name : cpu_instruction_sets()) {
     all.push_back({name, {Device::kCpu, all.empty() ? 3 : 1, name}, true});
   }
   return all;
