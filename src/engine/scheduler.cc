@@ -47,17 +47,19 @@ void Scheduler::add(RequestId id, const std::shared_ptr<const Job>& job) {
 }
 
 void Scheduler::cancel(RequestId id, std::optional<int> choice) {
+  // Returns the range that holds the request's sequences.
   const auto end_in = [&](auto& sequences) {
-    const auto found = std::ranges::equal_range(sequences, id, {}, &Sequence::id);
-    for (const auto& sequence : found) {
-      if (!choice || *choice == sequence->reply.choice()) sequence->reply.end(Finish::kCancelled);
+    const auto first = std::ranges::lower_bound(sequences, id, {}, &Sequence::id);
+    auto last = first;
+    for (; last != sequences.end() && (*last)->id == id; ++last) {
+      if (!choice || *choice == (*last)->reply.choice()) (*last)->reply.end(Finish::kCancelled);
     }
-    return found;
+    return std::pair(first, last);
   };
-  if (!end_in(running_).empty()) release_ended();
-  const auto ended = std::ranges::remove_if(end_in(waiting_),
-                                            [](const auto& sequence) { return sequence->reply.has_ended(); });
-  waiting_.erase(ended.begin(), ended.end());
+  if (const auto [first, last] = end_in(running_); first != last) release_ended();
+  const auto [first, last] = end_in(waiting_);
+  const auto has_ended = [](const auto& sequence) { return sequence->reply.has_ended(); };
+  waiting_.erase(std::remove_if(first, last, has_ended), last);
 }
 
 void Scheduler::fail_all(const std::string& message) {
