@@ -6,6 +6,9 @@
 
 namespace qwick {
 
+constexpr std::string_view kThinkOpener = "<think>";
+constexpr std::string_view kThinkCloser = "</think>";
+
 // Where the prompt leaves the reply's think block.
 enum class ThinkBlock {
   kUnopened,  // the model may open it with its first text
@@ -23,7 +26,8 @@ struct ReplyEvent {
 // trailing whitespace, and the result does not depend on where the text was cut.
 class ReplyParser {
  public:
-  explicit ReplyParser(ThinkBlock start);
+  explicit ReplyParser(ThinkBlock start)
+      : may_open_(start != ThinkBlock::kClosed), is_reasoning_(start == ThinkBlock::kOpen) {}
 
   // Text that may yet prove to be a tag or trailing whitespace is held back.
   std::vector<ReplyEvent> push(std::string_view text);
@@ -35,10 +39,10 @@ class ReplyParser {
   bool is_reasoning() const { return is_reasoning_; }
 
  private:
-  void parse(bool is_final, std::vector<ReplyEvent>& events);
+  std::vector<ReplyEvent> parse(bool is_final);
   void emit(std::string_view text, std::vector<ReplyEvent>& events);
 
-  bool may_open_;  // nothing but newlines has come yet, so an opening tag would count
+  bool may_open_;  // an opening tag counts only at the very start
   bool is_reasoning_;
   bool has_text_ = false;   // of the current kind
   std::string unread_;      // the start of what may be a tag

@@ -1,5 +1,5 @@
 pkg_check_modules(PCRE2 REQUIRED IMPORTED_TARGET libpcre2-8)
 pkg_check_modules(UTF8PROC REQUIRED IMPORTED_TARGET libutf8proc)
-qwick_library(text qwick_base PkgConfig::PCRE2 PkgConfig::UTF8PROC)
+qwick_library(text qwick_checkpoint PkgConfig::PCRE2 PkgConfig::UTF8PROC)
 file(GLOB jinja_sources CONFIGURE_DEPENDS jinja/*.cc)
 target_sources(qwick_text PRIVATE ${jinja_sources})

@@ -59,7 +59,7 @@ class AddedTokenTrie {
 
   std::bitset<256> first_bytes_;
   std::unordered_map<size_t, size_t> children_;
-  std::vector<std::optional<TokenId>> tokens_{1};  // by node; the first is the root
+  std::vector<std::optional<TokenId>> tokens_ = {std::nullopt};  // by node; the first is the root
 };
 
 // Encodes text that holds no added tokens.

@@ -5,7 +5,7 @@
 #include <set>
 
 #include "base/error.h"
-#include "base/mapped_file.h"
+#include "checkpoint/model_file.h"
 #include "text/unicode.h"
 
 namespace qwick {
@@ -254,11 +254,11 @@ void read_config(const Tree& file, TokenizerSpec& spec) {
 
 void read_file(const std::filesystem::path& path, TokenizerSpec& spec,
                void (*read)(const Tree&, TokenizerSpec&)) {
-  const MappedFile file(path);
+  const auto file = map_model_file(path);
   try {
     Tree root;
     TreeReader reader(root, spec);
-    Tree::sax_parse(file.text(), &reader);
+    Tree::sax_parse(file->text(), &reader);
     if (!root.is_object()) throw Error("it is not a JSON object");
     read(root, spec);
   } catch (const Error& error) {
@@ -273,7 +273,7 @@ void read_file(const std::filesystem::path& path, TokenizerSpec& spec,
 TokenizerSpec read_tokenizer_spec(const std::filesystem::path& folder) {
   TokenizerSpec spec;
   read_file(folder / "tokenizer.json", spec, read_definition);
-  if (const auto config = folder / "tokenizer_config.json"; std::filesystem::exists(config)) {
+  if (const auto config = folder / kTokenizerConfigFile; std::filesystem::exists(config)) {
     read_file(config, spec, read_config);
   }
   return spec;

@@ -12,6 +12,8 @@
 
 namespace qwick {
 
+constexpr const char* kTokenizerConfigFile = "tokenizer_config.json";
+
 // A string that is cut out of the text before anything else happens to it.
 struct AddedToken {
   TokenId id = 0;

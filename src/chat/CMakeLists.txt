@@ -1,0 +1,1 @@
+qwick_library(chat qwick_text)
