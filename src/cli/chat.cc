@@ -1,0 +1,202 @@
+#include "cli/chat.h"
+
+#include <unistd.h>
+
+#include <atomic>
+#include <csignal>
+#include <deque>
+#include <iostream>
+
+#include "cli/loaded_model.h"
+#include "cli/reply_printer.h"
+
+namespace qwick {
+namespace {
+
+using Clock = std::chrono::steady_clock;
+
+constexpr std::string_view kFence = R"(""")";
+constexpr std::string_view kHelp =
+    R"(Ctrl-C stops a reply, /clear starts afresh, and /exit or Ctrl-D leaves. Put """ above and below a message of several lines.)";
+
+// While one exists, the first Ctrl-C is noted instead of ending the program.
+class InterruptCatcher {
+ public:
+  InterruptCatcher() {
+    is_noted() = false;
+    struct sigaction action {};
+    action.sa_handler = [](int /*signal*/) { is_noted() = true; };
+    action.sa_flags = SA_RESTART | SA_RESETHAND;
+    sigaction(SIGINT, &action, &previous_);
+  }
+  ~InterruptCatcher() { sigaction(SIGINT, &previous_, nullptr); }
+
+  bool take() { return is_noted().exchange(false); }
+
+ private:
+  // A signal handler can reach nothing else.
+  static std::atomic<bool>& is_noted() {
+    static std::atomic<bool> flag;
+    return flag;
+  }
+
+  struct sigaction previous_ {};
+};
+
+// Carries outputs from the engine's thread.
+class OutputQueue {
+ public:
+  void push(Output output) {
+    const std::lock_guard lock(mutex_);
+    outputs_.push_back(std::move(output));
+    has_more_.notify_one();
+  }
+
+  // Gives up after a moment, so that the caller can look for an interrupt.
+  std::optional<Output> pop() {
+    std::unique_lock lock(mutex_);
+    if (!has_more_.wait_for(lock, std::chrono::milliseconds(50), [this] { return !outputs_.empty(); }))
+      return {};
+    Output output = std::move(outputs_.front());
+    outputs_.pop_front();
+    return output;
+  }
+
+ private:
+  std::mutex mutex_;
+  std::condition_variable has_more_;
+  std::deque<Output> outputs_;
+};
+
+bool read_line(std::string& line) {
+  if (!std::getline(std::cin, line)) return false;
+  if (line.starts_with("\uFEFF")) line.erase(0, 3);
+  if (line.ends_with('\r')) line.pop_back();
+  return true;
+}
+
+std::string read_fenced_lines() {
+  std::string text;
+  for (std::string line; read_line(line) && line != kFence;) text += line + '\n';
+  if (!text.empty()) text.pop_back();
+  return text;
+}
+
+class Chat {
+ public:
+  Chat(const ServedModel& model, const ChatOptions& options, bool is_interactive)
+      : model_(model),
+        template_(model.require_chat_template()),
+        options_(options),
+        is_interactive_(is_interactive) {
+    if (options.thinks)
+      conversation_.template_kwargs = fmt::format(R"({{"enable_thinking": {}}})", *options.thinks);
+    clear();
+  }
+
+  void clear() {
+    conversation_.messages.clear();
+    if (!options_.system_prompt.empty())
+      conversation_.messages.push_back({Role::kSystem, options_.system_prompt});
+  }
+
+  // A message that is refused leaves the conversation as it was.
+  void answer(std::string text) {
+    Conversation extended = conversation_;
+    extended.messages.push_back({Role::kUser, std::move(text)});
+    extended.messages.push_back(generate(template_.render(extended)));
+    conversation_ = std::move(extended);
+  }
+
+ private:
+  Message generate(Prompt prompt) {
+    Request request{.prompt = std::move(prompt.tokens),
+                    .max_tokens = options_.max_tokens,
+                    .sampling = model_.default_sampling(),
+                    .seed = options_.seed};
+    request.sampling.temperature = options_.temperature.value_or(request.sampling.temperature);
+    InterruptCatcher interrupts;
+    const auto queue = std::make_shared<OutputQueue>();
+    const RequestId id =
+        model_.engine->submit(std::move(request), [queue](Output output) { queue->push(std::move(output)); });
+
+    Message reply{Role::kAssistant};
+    ReplyParser parser(prompt.think_block);
+    ReplyPrinter printer;
+    const auto show = [&](const std::vector<ReplyEvent>& events) {
+      for (const ReplyEvent& event : events) {
+        (event.kind == ReplyEvent::Kind::kReasoning ? reply.reasoning : reply.text) += event.text;
+        printer.print(event);
+      }
+    };
+    int num_tokens = 0;
+    Clock::time_point first_token;
+    Output output;
+    while (output.finish == Finish::kNone) {
+      if (interrupts.take()) {
+        model_.engine->cancel(id);
+        output.finish = Finish::kCancelled;
+      } else if (std::optional<Output> next = queue->pop()) {
+        output = std::move(*next);
+        if (output.token && num_tokens++ == 0) first_token = Clock::now();
+        show(parser.push(output.text));
+      }
+    }
+    show(parser.finish());
+    printer.finish();
+    report(output, num_tokens, std::chrono::duration<double>(Clock::now() - first_token).count());
+    return reply;
+  }
+
+  void report(const Output& last, int num_tokens, double seconds) const {
+    if (last.finish == Finish::kError) throw Error("{}", last.detail);
+    if (last.finish == Finish::kCancelled) ReplyPrinter::print_note("(stopped)");
+    if (last.finish == Finish::kLength) ReplyPrinter::print_note("(cut off at the length limit)");
+    if (is_interactive_ && num_tokens > 1) {
+      ReplyPrinter::print_note(
+          fmt::format("({} tokens, {:.1f} tok/s)", num_tokens, (num_tokens - 1) / seconds));
+    }
+  }
+
+  const ServedModel& model_;
+  const ChatTemplate& template_;
+  const ChatOptions& options_;
+  const bool is_interactive_;
+  Conversation conversation_;
+};
+
+}  // namespace
+
+void chat(const ChatOptions& options) {
+  if (options.model.skips_tokenizer)
+    throw Error("a chat needs the tokenizer, so leave out --skip-tokenizer-init");
+  const LoadedModel model(options.model);
+  const bool is_interactive = isatty(STDIN_FILENO) != 0;
+  Chat session(model.served(), options, is_interactive);
+  if (is_interactive) ReplyPrinter::print_note(kHelp);
+  if (is_interactive && model.is_tiny()) {
+    ReplyPrinter::print_note(
+        R"(The tiny model knows "What is 12 + 30?", "Count from 1 to 20." and "Tell me a story.")");
+  }
+
+  std::string line;
+  while (true) {
+    if (is_interactive) std::cerr << "\n> ";
+    if (!read_line(line) || line == "/exit") break;
+    try {
+      if (line == "/clear") {
+        session.clear();
+      } else if (line == "/help") {
+        ReplyPrinter::print_note(kHelp);
+      } else if (const std::string text = line == kFence ? read_fenced_lines() : line; !text.empty()) {
+        session.answer(text);
+      }
+    } catch (const InvalidRequest& error) {
+      if (!is_interactive) throw;
+      ReplyPrinter::print_note(fmt::format("{} (/clear starts afresh)", error.what()));
+    }
+  }
+  if (is_interactive) std::cerr << '\n';
+}
+
+}  // namespace qwick

@@ -1,0 +1,80 @@
+#include "cli/loaded_model.h"
+
+#include <spdlog/spdlog.h>
+
+#include <future>
+
+#include "base/progress_bar.h"
+#include "checkpoint/find_model.h"
+
+namespace qwick {
+namespace {
+
+// Changes `name` if the default model has to give way.
+std::filesystem::path find_folder(const ModelOptions& options, std::string& name) {
+  try {
+    return find_model(
+        name, {.weights = options.load_format != LoadFormat::kDummy, .tokenizer = !options.skips_tokenizer});
+  } catch (const HubUnavailable& error) {
+    if (options.model) throw;
+    spdlog::warn("The default model, {}, is not available: {}", name, error.what());
+    spdlog::warn(
+        "Using the bundled tiny model instead. It is a test model that knows only a few kinds of question.");
+    name = kTinyModel;
+    return find_model(name);
+  }
+}
+
+}  // namespace
+
+// The device comes first, so that a GPU that cannot be used is reported before a long download.
+LoadedModel::LoadedModel(const ModelOptions& options)
+    : backend_(open_backend(options.device)),
+      name_(options.model.value_or(std::string(kDefaultModel))),
+      checkpoint_(find_folder(options, name_), options.load_format) {
+  const ModelConfig& config = checkpoint_.config();
+  served_.sampling_defaults = read_sampling_defaults(checkpoint_.folder());
+  spdlog::info("Model: {} ({}{}), from {}", name_, config.model_type,
+               options.load_format == LoadFormat::kDummy ? ", random weights" : "",
+               checkpoint_.folder().string());
+
+  const std::shared_future<Vocabulary> vocabulary = std::async(std::launch::async, [&] {
+    return options.skips_tokenizer ? Vocabulary{.end_tokens = config.end_tokens} : load_vocabulary();
+  });
+  std::optional<ProgressBar> bar;
+  size_t shown_bytes = 0;
+  const auto on_progress = [&](size_t loaded_bytes, size_t total_bytes) {
+    // A bad tokenizer need not wait for the last of the weights.
+    if (vocabulary.wait_for(std::chrono::seconds(0)) == std::future_status::ready) vocabulary.get();
+    if (!bar) bar.emplace("Loading weights", total_bytes);
+    bar->advance(loaded_bytes - std::exchange(shown_bytes, loaded_bytes));
+  };
+  const auto get_vocabulary = [&] {
+    bar.reset();
+    return vocabulary.get();
+  };
+  engine_ = std::make_unique<Engine>(*backend_, config, checkpoint_.tensors(), get_vocabulary, options.engine,
+                                     on_progress);
+
+  served_.names = options.served_names.empty() ? std::vector{name_} : options.served_names;
+  served_.engine = engine_.get();
+  served_.vocab_size = config.vocab_size;
+  served_.tokenizer = tokenizer_ ? &*tokenizer_ : nullptr;
+  served_.chat_template = chat_template_ ? &*chat_template_ : nullptr;
+  const Sampling sampling = served_.default_sampling();
+  spdlog::info("Default sampling: temperature {}, top_k {}, top_p {}, min_p {}, repetition_penalty {}",
+               sampling.temperature, sampling.top_k, sampling.top_p, sampling.min_p,
+               sampling.repetition_penalty);
+}
+
+Vocabulary LoadedModel::load_vocabulary() {
+  const Tokenizer& tokenizer = tokenizer_.emplace(Tokenizer::load(checkpoint_.folder()));
+  try {
+    chat_template_ = ChatTemplate::load(checkpoint_.folder(), tokenizer);
+  } catch (const Error& error) {
+    spdlog::warn("The chat template cannot be used, so only text completion will work: {}", error.what());
+  }
+  return {.tokenizer = &tokenizer, .end_tokens = find_end_tokens(checkpoint_.config().end_tokens, tokenizer)};
+}
+
+}  // namespace qwick

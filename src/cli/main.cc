@@ -1,0 +1,154 @@
+// The command line: every flag, and how a failure reaches the user.
+
+#include <spdlog/sinks/stdout_color_sinks.h>
+#include <spdlog/spdlog.h>
+
+#include <CLI/CLI.hpp>
+#include <algorithm>
+#include <new>
+
+#include "cli/chat.h"
+#include "cli/serve.h"
+
+namespace qwick {
+namespace {
+
+constexpr int kFailureStatus = 1;
+constexpr int kUsageStatus = 2;
+
+CLI::Range positive() { return {1, std::numeric_limits<int>::max()}; }
+
+template <typename Value>
+CLI::Option* add_choice(CLI::App& command, const std::string& flag, Value& value,
+                        const std::map<std::string, Value>& choices, const std::string& description) {
+  const auto set = [&value, choices](const std::string& name) { value = choices.at(name); };
+  return command.add_option_function<std::string>(flag, set, description)->check(CLI::IsMember(choices));
+}
+
+// Each use of the flag takes one word, so that it can never swallow MODEL.
+CLI::Option* add_list(CLI::App& command, const std::string& flag, std::vector<std::string>& values,
+                      const std::string& description) {
+  return command.add_option(flag, values, description)
+      ->allow_extra_args(false)
+      ->check([](const std::string& value) { return value.empty() ? "must not be empty" : ""; });
+}
+
+// vLLM takes such lists as JSON, which the commas have cut into pieces like `["a"`.
+std::string unquoted(const std::string& piece) {
+  const size_t quote = piece.find('"');
+  return quote == std::string::npos ? piece : piece.substr(quote + 1, piece.rfind('"') - quote - 1);
+}
+
+void add_serve_command(CLI::App& app) {
+  const auto options = std::make_shared<ServeOptions>();
+  CLI::App& command = *app.add_subcommand("serve", "Serve a model over OpenAI's HTTP API");
+  command.add_option("--host", options->host, "The address to listen on")->capture_default_str();
+  command.add_option("--port", options->port, "The port; 0 takes a free one")
+      ->check(CLI::Range(0, 65535))
+      ->capture_default_str();
+  add_list(command, "--served-model-name", options->model.served_names, "The model's name in the API");
+  add_list(command, "--api-key", options->access.api_keys, "A key that clients must send")
+      ->envname("QWICK_API_KEY");
+  command.add_flag("--allow-unauthenticated", options->allows_unauthenticated,
+                   "Serve other machines with no key");
+  add_list(command, "--allowed-hosts", options->access.allowed_hosts,
+           "Names by which clients with no key may reach the server")
+      ->delimiter(',');
+  add_list(command, "--allowed-origins", options->access.allowed_origins,
+           "Origins whose web pages may call the server")
+      ->delimiter(',')
+      ->transform(unquoted);
+  add_model_options(command, options->model);
+  command.callback([options] { serve(*options); });
+}
+
+void add_chat_command(CLI::App& app) {
+  const auto options = std::make_shared<ChatOptions>();
+  CLI::App& command = *app.add_subcommand("chat", "Talk to a model in the terminal");
+  command.add_option("--system-prompt", options->system_prompt, "The system message");
+  command.add_flag_function(
+      "--think,!--no-think", [options](int64_t count) { options->thinks = count > 0; },
+      "Turn thinking on or off (default: the model's)");
+  command.add_option("--temperature", options->temperature, "0 for greedy (default: the model's)")
+      ->check(CLI::Range(0.0, 100.0));
+  command.add_option("--max-tokens", options->max_tokens, "The longest reply")->check(positive());
+  command.add_option("--seed", options->seed, "Makes replies repeatable");
+  add_model_options(command, options->model);
+  command.callback([options] { chat(*options); });
+}
+
+int fail(int status, std::string message) {
+  std::ranges::replace(message, '\n', ' ');
+  fmt::print(stderr, "qwick: error: {}\n", message);
+  return status;
+}
+
+int run(int argc, char** argv) {
+  spdlog::set_default_logger(spdlog::stderr_color_mt("qwick"));
+  spdlog::set_pattern("%H:%M:%S %^%l%$ %v");
+
+  CLI::App app("A fast inference engine and server for Qwen's models.", "qwick");
+  app.set_version_flag("--version", "qwick " QWICK_VERSION);
+  app.require_subcommand(0, 1);
+  add_serve_command(app);
+  add_chat_command(app);
+  try {
+    app.parse(argc, argv);
+  } catch (const CLI::Success& request) {
+    return app.exit(request);
+  } catch (const CLI::ParseError& error) {
+    return fail(kUsageStatus, fmt::format("{} (see --help)", error.what()));
+  }
+  if (!app.get_subcommands().empty()) return 0;
+  fmt::print(stderr, "{}", app.help());
+  return kUsageStatus;
+}
+
+}  // namespace
+
+void add_model_options(CLI::App& command, ModelOptions& options) {
+  command.add_option_function<std::string>(
+      "model,--model", [&options](const std::string& name) { options.model = name; },
+      fmt::format("A folder, a hub name such as owner/name, or '{}' (default: {})", kTinyModel,
+                  kDefaultModel));
+  add_choice(command, "--device", options.device.device,
+             {{"auto", Device::kAuto}, {"cpu", Device::kCpu}, {"cuda", Device::kCuda}},
+             "Where to run; auto takes the GPU if there is one");
+  command
+      .add_option("--threads", options.device.num_threads, "CPU threads (default: one for each usable core)")
+      ->check(CLI::Range(1, 4096));
+  add_choice(command, "--load-format", options.load_format,
+             {{"auto", LoadFormat::kSafetensors},
+              {"safetensors", LoadFormat::kSafetensors},
+              {"dummy", LoadFormat::kDummy}},
+             "dummy makes random weights from the config alone");
+  command.add_flag("--skip-tokenizer-init", options.skips_tokenizer,
+                   "Load no tokenizer, and serve token ids");
+
+  EngineOptions& engine = options.engine;
+  command
+      .add_option("--max-model-len", engine.max_model_len,
+                  "The window, in tokens (default: the largest that fits)")
+      ->check(positive());
+  command.add_option("--max-num-seqs", engine.max_num_seqs, "Sequences that run at once; more wait")
+      ->check(positive());
+  command.add_option("--max-num-batched-tokens", engine.max_num_batched_tokens, "Tokens in one step")
+      ->check(positive());
+  command
+      .add_option("--gpu-memory-utilization", engine.gpu_memory_utilization,
+                  "The share of the device's memory to use")
+      ->check(CLI::Range(0.0, 1.0));
+  command
+      .add_option("--kv-cache-memory-bytes", engine.kv_cache_memory_bytes,
+                  "The KV cache's size, such as 4G, in place of that share")
+      ->transform(CLI::AsSizeValue(false).description(""));
+}
+
+}  // namespace qwick
+
+int main(int argc, char** argv) try { return qwick::run(argc, argv); } catch (const std::bad_alloc&) {
+  return qwick::fail(qwick::kFailureStatus,
+                     "out of memory. Try a smaller model, --max-model-len or --max-num-seqs");
+} catch (const std::exception& error) {
+  return qwick::fail(qwick::kFailureStatus, error.what());
+}

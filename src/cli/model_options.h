@@ -1,0 +1,33 @@
+#pragma once
+
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "backend/device.h"
+#include "checkpoint/checkpoint.h"
+#include "engine/memory_plan.h"
+
+namespace CLI {
+class App;
+}
+
+namespace qwick {
+
+constexpr std::string_view kDefaultModel = "Qwen/Qwen3.5-0.8B";
+constexpr std::string_view kTinyModel = "tiny";
+
+// Which model to load, and how.
+struct ModelOptions {
+  std::optional<std::string> model;       // none for the default, or failing that the tiny one
+  std::vector<std::string> served_names;  // none for the name that it was loaded by
+  LoadFormat load_format = LoadFormat::kSafetensors;
+  bool skips_tokenizer = false;
+  DeviceOptions device;
+  EngineOptions engine;
+};
+
+// Adds MODEL and the flags that every command shares.
+void add_model_options(CLI::App& command, ModelOptions& options);
+
+}  // namespace qwick

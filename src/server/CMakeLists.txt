@@ -1,0 +1,5 @@
+find_package(Boost 1.74 REQUIRED CONFIG)
+find_package(OpenSSL REQUIRED)
+pkg_check_modules(UTF8PROC REQUIRED IMPORTED_TARGET libutf8proc)
+qwick_library(server qwick_engine qwick_chat)
+target_link_libraries(qwick_server PRIVATE Boost::headers OpenSSL::Crypto PkgConfig::UTF8PROC)

@@ -1,0 +1,40 @@
+#pragma once
+
+#include <ctime>
+#include <memory>
+#include <unordered_set>
+
+#include "server/access.h"
+#include "server/generation.h"
+#include "server/http.h"
+#include "server/served_model.h"
+
+namespace qwick {
+
+// Serves a model's routes. It stops the server if the engine fails.
+class ApiService final : public HttpService {
+ public:
+  // `server` must outlive the model's engine.
+  ApiService(HttpServer& server, ServedModel model, AccessRules access);
+
+  bool screen(const HttpRequest& request, HttpReply& reply) override;
+  void handle(HttpRequest request, std::shared_ptr<HttpReply> reply) override;
+  HttpResponse refusal(int status, std::string_view message) const override;
+  void finish_all() override;
+
+ private:
+  struct Route;
+
+  static const Route& find_route(const HttpRequest& request);
+  void answer_post(const Route& route, const std::string& body, std::shared_ptr<HttpReply> reply,
+                   Generation::Clock::time_point arrival);
+  HttpResponse answer_get(std::string_view path) const;
+
+  HttpServer& server_;
+  const ServedModel model_;
+  const AccessRules access_;
+  const std::time_t start_time_ = std::time(nullptr);
+  std::unordered_set<std::shared_ptr<Generation>> generations_;
+};
+
+}  // namespace qwick

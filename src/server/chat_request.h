@@ -1,0 +1,11 @@
+#pragma once
+
+#include "chat/conversation.h"
+#include "server/field.h"
+
+namespace qwick {
+
+// The conversation in a Chat Completions body, without its tools.
+Conversation read_conversation(const Field& body);
+
+}  // namespace qwick

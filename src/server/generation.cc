@@ -1,0 +1,174 @@
+#include "server/generation.h"
+
+#include <spdlog/spdlog.h>
+
+#include <algorithm>
+
+#include "server/limits.h"
+
+namespace qwick {
+namespace {
+
+// A reply that is not streamed wakes the loop only once in this many tokens.
+constexpr size_t kQuietOutputs = 64;
+
+}  // namespace
+
+Generation::Generation(ApiJob job, Engine& engine, HttpServer& server, std::shared_ptr<HttpReply> reply,
+                       std::string_view route, Clock::time_point arrival)
+    : job_(std::move(job)),
+      engine_(engine),
+      server_(server),
+      route_(route),
+      arrival_(arrival),
+      num_choices_(job_.requests.front().num_choices),
+      entries_per_token_(1 + job_.requests.front().num_top_logprobs.value_or(0)),
+      is_quiet_(!job_.streams && !job_.format_may_stop),
+      reply_(std::move(reply)),
+      choices_(job_.requests.size() * num_choices_, ChoiceState::kWaiting),
+      num_open_choices_(choices_.size()) {}
+
+void Generation::start(std::function<void()> on_done) {
+  on_done_ = std::move(on_done);
+  reply_->on_hang_up([self = shared_from_this()] {
+    if (self->reply_ == nullptr) return;
+    self->reply_ = nullptr;
+    self->outcome_ = "cancelled by the client";
+    self->cancel();
+  });
+  try {
+    for (Request& request : job_.requests) {
+      usage_.prompt_tokens += request.prompt.size();
+      const int first_choice = static_cast<int>(ids_.size()) * num_choices_;
+      ids_.push_back(
+          engine_.submit(std::move(request), [self = shared_from_this(), first_choice](Output output) {
+            output.choice += first_choice;
+            self->receive(std::move(output));
+          }));
+    }
+  } catch (const std::exception&) {
+    error_ = ApiError::from_current_exception();
+    job_.streams = false;  // none has begun, so the status can still tell
+    return deliver();
+  }
+  if (job_.streams) reply_->send_events({});
+}
+
+void Generation::fail(const ApiError& error) {
+  cancel();
+  if (reply_ == nullptr) return;
+  // A fault of the server's never quotes the request.
+  outcome_ = fmt::format("failed with {}{}", error.status(),
+                         error.status() >= 500 ? fmt::format(" ({})", error.what()) : "");
+  const auto reply = std::exchange(reply_, nullptr);
+  job_.streams ? reply->end_events(job_.format->error_events(error)) : reply->send(error.response());
+}
+
+void Generation::cancel() {
+  for (const RequestId id : ids_) engine_.cancel(id);
+}
+
+// On the engine's thread.
+void Generation::receive(Output output) {
+  const std::lock_guard lock(mutex_);
+  if (output.finish != Finish::kCancelled) {
+    last_output_ = Clock::now();
+    if (!first_output_) first_output_ = last_output_;
+  }
+  const bool can_wait = is_quiet_ && output.finish == Finish::kNone && inbox_.size() < kQuietOutputs;
+  inbox_.push_back(std::move(output));
+  if (can_wait || std::exchange(is_draining_, true)) return;
+  server_.post_to_loop([self = shared_from_this()] { self->drain(); });
+}
+
+void Generation::drain() {
+  if (on_done_ == nullptr) return;
+  {
+    const std::lock_guard lock(mutex_);
+    batch_.swap(inbox_);
+  }
+  if (!is_slow_to_translate()) {
+    translate();
+    return deliver();
+  }
+  server_.post_to_worker([self = shared_from_this()] {
+    self->translate();
+    self->server_.post_to_loop([self] { self->deliver(); });
+  });
+}
+
+bool Generation::is_slow_to_translate() const {
+  if (job_.format_may_stop && !job_.streams) return true;  // any output may be the last
+  return std::ranges::any_of(batch_, [this](const Output& output) {
+    return (job_.repeats_prompt && choices_[output.choice] == ChoiceState::kWaiting) ||
+           (!job_.streams && output.finish != Finish::kNone);
+  });
+}
+
+void Generation::translate() {
+  try {
+    for (Output& output : batch_) translate(output);
+    if (num_open_choices_ == 0 && !is_cancelled_) job_.format->finish(usage_, out_);
+  } catch (const std::exception&) {
+    error_ = ApiError::from_current_exception();
+  }
+  batch_.clear();
+}
+
+void Generation::translate(Output& output) {
+  const int choice = output.choice;
+  const Finish finish = output.finish;
+  if (choices_[choice] == ChoiceState::kComplete) return;
+  if (finish == Finish::kError) throw ApiError(500, output.detail);
+  if (output.token) ++usage_.completion_tokens;
+  if (!job_.streams && usage_.completion_tokens * entries_per_token_ > kMaxListedTokens) {
+    throw ApiError(400,
+                   "the reply has grown too large to send whole: set 'stream', or lower 'n' or 'max_tokens'");
+  }
+  is_cancelled_ |= finish == Finish::kCancelled;
+  choices_[choice] = ChoiceState::kRunning;
+  if (finish != Finish::kCancelled && !job_.format->add(std::move(output), usage_, out_)) return;
+  choices_[choice] = ChoiceState::kComplete;
+  --num_open_choices_;
+  if (finish == Finish::kNone) engine_.cancel(ids_[choice / num_choices_], choice % num_choices_);
+}
+
+void Generation::deliver() {
+  const bool is_done = error_ || num_open_choices_ == 0;
+  if (error_) {
+    fail(*error_);
+  } else if (reply_ != nullptr && is_done) {
+    const auto reply = std::exchange(reply_, nullptr);
+    job_.streams ? reply->end_events(out_) : reply->send({.body = std::move(out_)});
+  } else if (reply_ != nullptr && !out_.empty()) {
+    reply_->send_events(out_);
+  }
+  out_.clear();
+  if (is_done) {
+    log();
+    return std::exchange(on_done_, nullptr)();
+  }
+  const std::lock_guard lock(mutex_);
+  is_draining_ = !inbox_.empty();
+  if (is_draining_) server_.post_to_loop([self = shared_from_this()] { self->drain(); });
+}
+
+void Generation::log() {
+  using Seconds = std::chrono::duration<double>;
+  std::string prompt_speed;
+  std::string output_speed;
+  if (const std::lock_guard lock(mutex_); first_output_) {
+    const double waited = Seconds(*first_output_ - arrival_).count();
+    const double decoded = Seconds(last_output_ - *first_output_).count();
+    prompt_speed = fmt::format(" in {:.0f} ms ({:.0f} tok/s)", waited * 1000, usage_.prompt_tokens / waited);
+    // Each choice's first token comes with its prompt.
+    if (usage_.completion_tokens > choices_.size()) {
+      output_speed = fmt::format(" in {:.2f} s ({:.1f} tok/s)", decoded,
+                                 (usage_.completion_tokens - choices_.size()) / decoded);
+    }
+  }
+  spdlog::info("{} {}: prompt {} tokens{}, output {} tokens{}", route_, outcome_, usage_.prompt_tokens,
+               prompt_speed, usage_.completion_tokens, output_speed);
+}
+
+}  // namespace qwick

@@ -1,0 +1,100 @@
+#pragma once
+
+// One HTTP request's way through the engine, whichever API brought it.
+
+#include <chrono>
+#include <memory>
+#include <mutex>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "engine/engine.h"
+#include "server/api_error.h"
+#include "server/http.h"
+
+namespace qwick {
+
+struct Usage {
+  size_t prompt_tokens = 0;
+  size_t completion_tokens = 0;
+};
+
+// An API's way of writing a reply. Choices are numbered through all of a job's requests.
+class ReplyFormat {
+ public:
+  virtual ~ReplyFormat() = default;
+
+  // Takes a choice's next output, and appends to `events` what a stream should get for it. Returns whether
+  // the choice is complete, which may be sooner than the engine thinks.
+  virtual bool add(Output output, const Usage& usage, std::string& events) = 0;
+  // Once all are complete: appends a stream's last events, or the whole body.
+  virtual void finish(const Usage& usage, std::string& out) = 0;
+  // Ends a stream that has begun. It may be called while `add` is running.
+  virtual std::string error_events(const ApiError& error) const = 0;
+};
+
+struct ApiJob {
+  std::vector<Request> requests;  // checked, and all with the same number of choices
+  std::unique_ptr<ReplyFormat> format;
+  bool streams = false;
+  bool format_may_stop = false;  // so it must see each output at once, even if nothing is streamed
+  bool repeats_prompt = false;   // so a choice's first output may take long to write
+};
+
+// Its methods are for the server's loop.
+class Generation : public std::enable_shared_from_this<Generation> {
+ public:
+  using Clock = std::chrono::steady_clock;
+
+  Generation(ApiJob job, Engine& engine, HttpServer& server, std::shared_ptr<HttpReply> reply,
+             std::string_view route, Clock::time_point arrival);
+
+  // `on_done` is called once nothing more will be sent or logged.
+  void start(std::function<void()> on_done);
+  // Cancels the work, and tells the client why unless it has gone or has its answer.
+  void fail(const ApiError& error);
+
+ private:
+  enum class ChoiceState { kWaiting, kRunning, kComplete };
+
+  void receive(Output output);
+  void drain();
+  bool is_slow_to_translate() const;
+  void translate();
+  void translate(Output& output);
+  void deliver();
+  void cancel();
+  void log();
+
+  ApiJob job_;
+  Engine& engine_;
+  HttpServer& server_;
+  const std::string_view route_;
+  const Clock::time_point arrival_;
+  const int num_choices_;  // of each request
+  const size_t entries_per_token_;
+  const bool is_quiet_;  // outputs may wait for more
+  std::vector<RequestId> ids_;
+
+  std::shared_ptr<HttpReply> reply_;  // null once the client needs nothing more
+  std::function<void()> on_done_;
+  std::string outcome_ = "done";
+
+  std::mutex mutex_;  // guards the four that the engine's thread uses
+  std::vector<Output> inbox_;
+  bool is_draining_ = false;
+  std::optional<Clock::time_point> first_output_;
+  Clock::time_point last_output_;
+
+  // One drain at a time uses these, on the loop or on a worker.
+  std::vector<Output> batch_;
+  std::vector<ChoiceState> choices_;
+  size_t num_open_choices_;
+  bool is_cancelled_ = false;
+  Usage usage_;
+  std::string out_;
+  std::optional<ApiError> error_;
+};
+
+}  // namespace qwick

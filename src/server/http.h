@@ -1,0 +1,89 @@
+#pragma once
+
+// An HTTP/1.1 server with server-sent events. One thread, the loop, serves every connection and never waits.
+
+#include <functional>
+#include <memory>
+#include <string>
+#include <string_view>
+#include <utility>
+#include <vector>
+
+namespace qwick {
+
+using HttpHeaders = std::vector<std::pair<std::string, std::string>>;
+
+struct HttpRequest {
+  std::string method;
+  std::string path;     // without the query
+  HttpHeaders headers;  // names in lower case
+  std::string body;
+
+  // Empty if there is none.
+  std::string_view header(std::string_view name) const;
+};
+
+struct HttpResponse {
+  int status = 200;
+  std::string body;  // JSON
+  HttpHeaders headers;
+};
+
+// The way back to one request's client, for use on the loop. Answer with `send`, or with any number of
+// `send_events` and then `end_events`, and drop it. Once the client has gone these do nothing.
+class HttpReply {
+ public:
+  virtual ~HttpReply() = default;
+
+  virtual bool is_open() const = 0;
+  // Called later, at most once, if the client leaves or stops reading before the answer is complete.
+  virtual void on_hang_up(std::function<void()> callback) = 0;
+  // Goes with whichever answer follows.
+  virtual void add_header(std::string_view name, std::string_view value) = 0;
+
+  virtual void send(const HttpResponse& response) = 0;
+  virtual void send_events(std::string_view events) = 0;
+  virtual void end_events(std::string_view last_events) = 0;
+};
+
+// What the server serves. All of it is called on the loop.
+class HttpService {
+ public:
+  virtual ~HttpService() = default;
+
+  // Sees a request before its body is read, and either accepts it or answers it and returns false.
+  virtual bool screen(const HttpRequest& request, HttpReply& reply) = 0;
+  virtual void handle(HttpRequest request, std::shared_ptr<HttpReply> reply) = 0;
+  // The answer to what is not an acceptable HTTP request at all.
+  virtual HttpResponse refusal(int status, std::string_view message) const = 0;
+  // The server is stopping: answer whatever is still open.
+  virtual void finish_all() = 0;
+};
+
+class HttpServer {
+ public:
+  // Takes the port at once; 0 takes a free one. Clients that connect before `run` wait for it.
+  HttpServer(const std::string& host, int port);
+  ~HttpServer();
+
+  bool is_loopback() const;
+  // Where a client on this machine reaches it, such as http://127.0.0.1:8000.
+  std::string url() const;
+
+  // Makes SIGINT and SIGTERM call `stop`.
+  void stop_on_signals();
+  // Runs the loop on this thread until `stop`.
+  void run(HttpService& service);
+
+  // Any thread may call these three.
+  void stop();
+  void post_to_loop(std::function<void()> task);
+  // For work that would hold up the loop. None of it is running once `run` has returned.
+  void post_to_worker(std::function<void()> task);
+
+ private:
+  class Loop;
+  std::unique_ptr<Loop> loop_;
+};
+
+}  // namespace qwick

@@ -1,0 +1,124 @@
+#include "server/openai_format.h"
+
+#include <fmt/core.h>
+
+#include <algorithm>
+#include <ctime>
+#include <random>
+
+namespace qwick {
+namespace {
+
+constexpr std::string_view kLastEvent = "data: [DONE]\n\n";
+
+std::string make_id(std::string_view prefix) {
+  std::random_device random;
+  return fmt::format("{}-{:08x}{:08x}{:08x}", prefix, random(), random(), random());
+}
+
+void write_usage(JsonWriter& json, const Usage& usage) {
+  json.key("usage").begin_object();
+  json.key("prompt_tokens").integer(usage.prompt_tokens);
+  json.key("completion_tokens").integer(usage.completion_tokens);
+  json.key("total_tokens").integer(usage.prompt_tokens + usage.completion_tokens);
+  json.end_object();
+}
+
+std::string_view finish_reason(Finish finish) {
+  if (finish == Finish::kNone) return {};
+  return finish == Finish::kLength ? "length" : "stop";
+}
+
+}  // namespace
+
+OpenAiFormat::OpenAiFormat(std::string_view id_prefix, std::string_view object, const ServedModel& model,
+                           const ReplyOptions& options, const std::vector<Request>& requests)
+    : options_(options),
+      num_top_logprobs_(requests.front().num_top_logprobs),
+      spelling_(model.tokenizer, options.spells_tokens_as_ids),
+      choices_(requests.size() * requests.front().num_choices) {
+  JsonWriter json(envelope_);
+  json.key("id").string(make_id(id_prefix)).key("object").string(object);
+  json.key("created").integer(std::time(nullptr)).key("model").string(model.names.front());
+}
+
+OpenAiFormat::Unsent& OpenAiFormat::keep(Output& output) {
+  Unsent& unsent = choices_[output.choice];
+  if (output.token && options_.returns_token_ids) unsent.tokens.push_back(output.token->token);
+  if (output.token && num_top_logprobs_) unsent.logprobs.push_back(*output.token);
+  if (!output.prompt_logprobs.empty()) unsent.prompt_logprobs = std::move(output.prompt_logprobs);
+  return unsent;
+}
+
+void OpenAiFormat::send_chunk(int index, const Usage& usage, std::string& events) {
+  JsonWriter json(events += "data: ");
+  json.begin_object().raw(envelope_).key("choices").begin_array();
+  write_whole_choice(json, index);
+  json.end_array();
+  if (!std::exchange(has_sent_chunk_, true)) write_beside_choices(json, choices_[index]);
+  if (options_.has_usage_in_every_chunk) write_usage(json, usage);
+  json.end_object();
+  events += "\n\n";
+  choices_[index] = {.is_first = false};
+}
+
+void OpenAiFormat::finish(const Usage& usage, std::string& out) {
+  if (!options_.streams || options_.ends_with_usage) {
+    JsonWriter json(out += options_.streams ? "data: " : "");
+    json.begin_object().raw(envelope_).key("choices").begin_array();
+    for (int index = 0; !options_.streams && index < std::ssize(choices_); ++index)
+      write_whole_choice(json, index);
+    json.end_array();
+    if (!options_.streams) write_beside_choices(json, choices_.front());
+    write_usage(json, usage);
+    json.end_object();
+    out += options_.streams ? "\n\n" : "\n";
+  }
+  if (options_.streams) out += kLastEvent;
+}
+
+std::string OpenAiFormat::error_events(const ApiError& error) const {
+  return fmt::format("data: {}\n\n{}", error.response().body, kLastEvent);
+}
+
+void OpenAiFormat::write_whole_choice(JsonWriter& json, int index) {
+  const Unsent& unsent = choices_[index];
+  json.begin_object().key("index").integer(index);
+  write_choice(json, index, unsent);
+  if (options_.returns_token_ids) json.key("token_ids").integers(unsent.tokens);
+  json.key("finish_reason").string_or_null(finish_reason(unsent.finish)).end_object();
+}
+
+void OpenAiFormat::write_prompt_members(JsonWriter& json, std::span<const TokenId> prompt,
+                                        const Unsent& first) const {
+  if (options_.returns_token_ids) json.key("prompt_token_ids").integers(prompt);
+  if (!options_.num_top_prompt_logprobs) return;
+  json.key("prompt_logprobs").begin_array().null();  // nothing predicts the first token
+  for (const TokenResult& result : first.prompt_logprobs) write_prompt_logprob(json, result);
+  json.end_array();
+}
+
+// The prompt's own token comes first. Its rank is known only if it is among the likeliest.
+void OpenAiFormat::write_prompt_logprob(JsonWriter& json, const TokenResult& result) const {
+  const std::span top(result.top_tokens, options_.num_top_prompt_logprobs.value_or(0));
+  const auto write_entry = [&](TokenId token, float logprob, size_t place) {
+    json.key(std::to_string(token)).begin_object();
+    write_logprob(json.key("logprob"), logprob);
+    json.key("rank");
+    place < top.size() ? json.integer(place + 1) : json.null();
+    json.key("decoded_token").string(spelling_(token)).end_object();
+  };
+  json.begin_object();
+  write_entry(result.token, result.logprob, std::ranges::find(top, result.token) - top.begin());
+  for (size_t i = 0; i < top.size(); ++i) {
+    if (top[i] != result.token) write_entry(top[i], result.top_logprobs[i], i);
+  }
+  json.end_object();
+}
+
+// JSON has no infinity, and this is what OpenAI's API writes for one.
+void OpenAiFormat::write_logprob(JsonWriter& json, float logprob) {
+  json.number(std::max(-9999.0F, logprob));
+}
+
+}  // namespace qwick

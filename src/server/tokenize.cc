@@ -1,0 +1,58 @@
+// POST /tokenize and /detokenize, in vLLM's shapes.
+
+#include "server/chat_request.h"
+#include "server/json_writer.h"
+#include "server/openai_request.h"
+#include "server/routes.h"
+#include "server/token_spelling.h"
+
+namespace qwick {
+namespace {
+
+std::vector<TokenId> tokenize_messages(const Field& body, const ServedModel& model) {
+  Conversation conversation = read_conversation(body);
+  const Field tools = body["tools"];
+  for (size_t i = 0; i < tools.size(); ++i) {
+    if (!tools.at(i).is_object()) tools.at(i).reject_type("an object");
+    conversation.tools.push_back(tools.at(i).json_text());
+  }
+  return model.require_chat_template().render(conversation).tokens;
+}
+
+}  // namespace
+
+std::string tokenize(const Field& body, const ServedModel& model) {
+  const Tokenizer& tokenizer = model.require_tokenizer();
+  if (body["messages"] && body["prompt"]) body["prompt"].reject("cannot be given together with 'messages'");
+  const std::vector<TokenId> tokens =
+      body["messages"]
+          ? tokenize_messages(body, model)
+          : tokenizer.encode(body["prompt"].string(), body["add_special_tokens"].boolean_or(true));
+  std::string reply;
+  JsonWriter json(reply);
+  json.begin_object().key("count").integer(std::ssize(tokens));
+  json.key("max_model_len").integer(model.engine->max_length()).key("tokens").integers(tokens);
+  if (body["return_token_strs"].boolean_or(false)) {
+    const TokenSpelling spelling(&tokenizer, false);
+    json.key("token_strs").begin_array();
+    for (const TokenId token : tokens) json.string(spelling(token));
+    json.end_array();
+  }
+  json.end_object();
+  return reply;
+}
+
+std::string detokenize(const Field& body, const ServedModel& model) {
+  const Tokenizer& tokenizer = model.require_tokenizer();
+  const Field tokens = body["tokens"];
+  if (!tokens) tokens.reject_type("an array of token ids");
+  std::string reply;
+  JsonWriter(reply)
+      .begin_object()
+      .key("prompt")
+      .string(tokenizer.decode(read_token_ids(tokens, model)))
+      .end_object();
+  return reply;
+}
+
+}  // namespace qwick

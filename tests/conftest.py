@@ -1,0 +1,21 @@
+"""Fixtures for any test folder. This file also puts tests/ on the path, for `support`."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import pytest
+from support.server import Server
+
+
+@pytest.fixture(scope="session")
+def server() -> Iterator[Server]:
+    """The tiny model, with a cache small enough to share a GPU with the servers that single tests start."""
+    with Server("tiny", "--max-num-seqs", 32, "--kv-cache-memory-bytes", "512M") as running:
+        yield running
+
+
+@pytest.fixture(scope="session")
+def client(server: Server) -> Iterator[Any]:
+    """The `openai` client for `server`."""
+    with server.client() as opened:
+        yield opened

@@ -1,0 +1,88 @@
+"""The tiny model's reference replies, through the `openai` client."""
+
+import pytest
+from support.program import tiny_cases
+
+# transformers in BF16 differs from the FP32 reference by 0.05 on average and 0.28 at most. We allow twice.
+MOST_ERROR = 0.56
+MEAN_ERROR = 0.1
+
+
+def needs_only_text(case):
+    request = case["request"]
+    return "tools" not in request and case["kind"] != "picture"
+
+
+CASES = [
+    pytest.param(case, id=f"{i}-{case['kind']}")
+    for i, case in enumerate(tiny_cases())
+    if needs_only_text(case)
+]
+
+
+def arguments(case):
+    request = dict(case["request"])
+    extra = {"chat_template_kwargs": request.pop("chat_template_kwargs"), "return_token_ids": True}
+    return request | {"model": "tiny", "logprobs": True, "top_logprobs": 2, "extra_body": extra}
+
+
+def check_logprobs(entries, case):
+    assert len(entries) == len(case["output_ids"])
+    for entry in entries:
+        assert (entry.token, entry.logprob) == (entry.top_logprobs[0].token, entry.top_logprobs[0].logprob)
+    pairs = zip(entries, case["second_logprobs"], strict=True)
+    errors = [abs(entry.top_logprobs[1].logprob - expected) for entry, expected in pairs]
+    assert max(errors) <= MOST_ERROR
+    assert sum(errors) / len(errors) <= MEAN_ERROR
+
+
+def check_usage(usage, case):
+    lengths = len(case["prompt_ids"]), len(case["output_ids"])
+    assert (usage.prompt_tokens, usage.completion_tokens, usage.total_tokens) == (*lengths, sum(lengths))
+
+
+def test_no_text_case_is_left_out():
+    assert len(CASES) == 61
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_whole(client, case):
+    reply = client.chat.completions.create(**arguments(case))
+    (choice,) = reply.choices
+    assert reply.prompt_token_ids == case["prompt_ids"]
+    assert choice.token_ids == case["output_ids"]
+    assert choice.message.content == case["reply"]["content"]
+    assert (
+        choice.message.reasoning == choice.message.reasoning_content == (case["reply"]["reasoning"] or None)
+    )
+    assert choice.finish_reason == "stop"
+    check_logprobs(choice.logprobs.content, case)
+    check_usage(reply.usage, case)
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_streamed(client, case):
+    stream = client.chat.completions.create(
+        **arguments(case), stream=True, stream_options={"include_usage": True}
+    )
+    *chunks, last = stream
+    choices = [chunk.choices[0] for chunk in chunks]
+    assert chunks[0].prompt_token_ids == case["prompt_ids"]
+    assert [choice.delta.role for choice in choices] == ["assistant"] + [None] * (len(choices) - 1)
+    assert [choice.finish_reason for choice in choices] == [None] * (len(choices) - 1) + ["stop"]
+    assert [token for choice in choices for token in choice.token_ids] == case["output_ids"]
+    assert "".join(choice.delta.content or "" for choice in choices) == case["reply"]["content"]
+    for name in ("reasoning", "reasoning_content"):
+        assert "".join(getattr(choice.delta, name, "") for choice in choices) == case["reply"]["reasoning"]
+    check_logprobs(
+        [entry for choice in choices if choice.logprobs for entry in choice.logprobs.content], case
+    )
+    assert last.choices == []
+    check_usage(last.usage, case)
+
+
+def test_past_tool_turns_reach_the_prompt(server):
+    cases = [case for case in tiny_cases() if case["kind"] in ("tools", "long-tools")]
+    assert any(message["role"] == "tool" for case in cases for message in case["request"]["messages"])
+    for case in cases:
+        assert server.post("/tokenize", case["request"])["tokens"] == case["prompt_ids"]

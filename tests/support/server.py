@@ -1,0 +1,132 @@
+"""A running `qwick serve`, and ways to talk to it."""
+
+import http.client
+import json
+import re
+import socket
+import subprocess
+import threading
+from typing import Any
+from urllib.parse import urlsplit
+
+from support import program
+
+CHAT = "/v1/chat/completions"
+COMPLETIONS = "/v1/completions"
+TIMEOUT = 120
+
+
+def user(text: str) -> list[dict[str, str]]:
+    return [{"role": "user", "content": text}]
+
+
+class Server:
+    """Serves on a free loopback port. Use it in a `with` block, which also checks that it stops cleanly."""
+
+    def __init__(self, *arguments: object, **variables: object) -> None:
+        self.process = subprocess.Popen(
+            program.command("serve", "--port", 0, *arguments),
+            env=program.environment(**variables),
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            encoding="utf-8",
+        )
+        self.log = ""
+        self._has_ended = False
+        self._changed = threading.Condition()
+        self._reader = threading.Thread(target=self._read_log, daemon=True)
+        self._reader.start()
+        try:
+            self.url = self.wait_for_log(r"(?s)Serving \S+ at (\S+)/v1.*curl .*\n")[1]
+        except BaseException:
+            self.process.kill()
+            raise
+        self.port = urlsplit(self.url).port or 80
+
+    def __enter__(self) -> "Server":
+        return self
+
+    def __exit__(self, error_type: object, *_: object) -> None:
+        self.process.terminate()
+        status = self.wait()
+        assert error_type is not None or status == 0, f"exit status {status}:\n{self.log[-2000:]}"
+
+    def wait(self) -> int:
+        try:
+            return self.process.wait(30)
+        finally:
+            self.process.kill()
+            self._reader.join()
+
+    def _read_log(self) -> None:
+        assert self.process.stdout is not None
+        with self.process.stdout as lines:
+            for line in lines:
+                with self._changed:
+                    self.log += line
+                    self._changed.notify_all()
+        with self._changed:
+            self._has_ended = True
+            self._changed.notify_all()
+
+    def wait_for_log(self, pattern: str, start: int = 0) -> "re.Match[str]":
+        """The first match from offset `start` of the log on."""
+        with self._changed:
+            self._changed.wait_for(lambda: self._has_ended or re.search(pattern, self.log[start:]), TIMEOUT)
+            found = re.search(pattern, self.log[start:])
+        assert found, f"the log never matched {pattern!r}:\n{self.log[start:][-2000:]}"
+        return found
+
+    def client(self, api_key: str = "unused") -> Any:
+        import openai
+
+        return openai.OpenAI(
+            base_url=f"{self.url}/v1",
+            api_key=api_key,
+            max_retries=0,
+            timeout=TIMEOUT,
+            http_client=openai.DefaultHttpxClient(trust_env=False),
+        )
+
+    def connect(self) -> socket.socket:
+        return socket.create_connection(("127.0.0.1", self.port), TIMEOUT)
+
+    def request(self, method: str, path: str, body: Any = None, headers: Any = None) -> tuple[Any, bytes]:
+        """The response and its body. A `body` that is not bytes is sent as JSON."""
+        data = body if body is None or isinstance(body, bytes) else json.dumps(body).encode()
+        connection = http.client.HTTPConnection("127.0.0.1", self.port, timeout=TIMEOUT)
+        try:
+            connection.request(method, path, data, headers or {})
+            response = connection.getresponse()
+            return response, response.read()
+        finally:
+            connection.close()
+
+    def post(self, path: str, body: Any, status: int = 200) -> Any:
+        response, data = self.request("POST", path, body)
+        assert response.status == status, data
+        return json.loads(data.decode())
+
+    def stream(self, path: str, body: dict[str, Any]) -> list[Any]:
+        """A stream's chunks, after checking how they are framed."""
+        response, data = self.request("POST", path, body | {"stream": True})
+        assert response.status == 200, data
+        assert response.getheader("Content-Type").startswith("text/event-stream")
+        *events, done, rest = data.decode().split("\n\n")
+        assert (done, rest) == ("data: [DONE]", "")
+        assert all(event.startswith("data: ") and len(event.splitlines()) == 1 for event in events)
+        return [json.loads(event.removeprefix("data: ")) for event in events]
+
+
+def raw_post(path: str, body: Any, version: str = "1.1") -> bytes:
+    """A whole HTTP request, to write to a socket."""
+    data = json.dumps(body).encode()
+    return (
+        f"POST {path} HTTP/{version}\r\nHost: localhost\r\nContent-Length: {len(data)}\r\n\r\n".encode()
+        + data
+    )
+
+
+def read_to_end(connection: socket.socket) -> bytes:
+    with connection.makefile("rb") as reader:
+        return reader.read()
