@@ -98,7 +98,7 @@ Estimate AttentionReference::step(const Table& projected) {
   }
 
   Estimate out(projected.rows, shape.output_width());
-  parallel_for(projected.rows * shape.num_heads, [&](int index) {
+  loop_for_rows(out.exact.rows)(projected.rows * shape.num_heads, [&](int index) {
     const int row = index % projected.rows;
     const int head = index / projected.rows;
     float* variance = out.variance[row] + head * shape.head_size;

@@ -156,7 +156,7 @@ Table DeltaReference::convolve(const Table& projected) {
   inputs.append(projected);
   earlier_inputs_ = inputs.slice(projected.rows, kConvTaps - 1);
   Table out(projected.rows, config_.delta.conv_width());
-  parallel_for(out.rows, [&](int row) {
+  loop_for_rows(out.rows)(out.rows, [&](int row) {
     for (int channel = 0; channel < out.columns; ++channel) {
       float sum = 0;
       for (int tap = 0; tap < kConvTaps; ++tap) {
@@ -198,7 +198,7 @@ Estimate DeltaReference::step(const Table& projected) {
     }
   };
 
-  parallel_for(shape.num_value_heads, [&](int head) {
+  loop_for_rows(projected.rows)(shape.num_value_heads, [&](int head) {
     for (int first = 0; first < projected.rows; first += kChunkRows) {
       const int count = std::min(kChunkRows, projected.rows - first);
       const HeadInputs in = inputs_of(head, first, count);

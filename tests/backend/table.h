@@ -79,5 +79,7 @@ void rms_norm(float* values, std::span<const float> gain, float epsilon);
 using Loop = void (*)(int count, const std::function<void(int)>& body);
 void serial_for(int count, const std::function<void(int)>& body);
 void parallel_for(int count, const std::function<void(int)>& body);
+// Starting threads would take longer than a few rows do.
+inline Loop loop_for_rows(int num_rows) { return num_rows > 8 ? parallel_for : serial_for; }
 
 }  // namespace qwick::checks

@@ -3,6 +3,7 @@
 import json
 import os
 import subprocess
+import sys
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -42,7 +43,9 @@ def _run_driver(*arguments: str) -> str:
 
 def find_model(name: str, needs_weights: bool = True) -> Path:
     """The folder of a model that qwick can open."""
-    return Path(_run_driver("find", name, "weights" if needs_weights else "config").rstrip("\n"))
+    *log, folder = _run_driver("find", name, "weights" if needs_weights else "config").splitlines()
+    sys.stderr.writelines(f"{line}\n" for line in log)
+    return Path(folder)
 
 
 def reference_device(device: str) -> str:
