@@ -270,6 +270,18 @@ TEST_P(SchedulerTest, TheYoungestIsPreempted) {
   EXPECT_EQ(rig.replies[1][0].tokens, served_alone(plain(2, 254), 0, 256).tokens);
 }
 
+TEST_P(SchedulerTest, HistoriesTooLongForOneStepTakeTwo) {
+  Rig rig({64, 4, 4, 100}, 10, GetParam());
+  std::vector<Request> requests = {plain(90, 5), plain(80, 5)};
+  for (Request& request : requests) {
+    request.sampling.repetition_penalty = 2;
+    rig.add(request);
+  }
+  rig.finish();
+  EXPECT_EQ(rig.plans.at(2).tokens.size(), 90 + 80 - 2 * 64 - 1);
+  for (const int id : {0, 1}) EXPECT_EQ(rig.replies[id][0].tokens, served_alone(requests[id], 0, 100).tokens);
+}
+
 TEST(Scheduler, ChoicesAndUnseededRequestsDiffer) {
   Rig rig({64, 4, 4, 100}, 10, 1);
   const Request request{.prompt = {1}, .max_tokens = 10, .num_choices = 2, .ignore_eos = true};
