@@ -7,6 +7,7 @@
 #include <algorithm>
 #include <new>
 
+#include "cli/bench.h"
 #include "cli/chat.h"
 #include "cli/serve.h"
 
@@ -77,6 +78,20 @@ void add_chat_command(CLI::App& app) {
   command.callback([options] { chat(*options); });
 }
 
+void add_bench_command(CLI::App& app) {
+  const auto options = std::make_shared<BenchOptions>();
+  CLI::App& command = *app.add_subcommand("bench", "Time a model, or the server at a URL given in its place");
+  add_list(command, "--rows", options->rows, "Workloads or tables to run (default: the device's table)")
+      ->delimiter(',')
+      ->check(CLI::IsMember(bench_row_names()));
+  command.add_option("--runs", options->num_runs, "Runs of each workload (default: up to 5, while quick)")
+      ->check(positive());
+  command.add_flag("--json", options->prints_json, "Print JSON in place of the table");
+  command.add_option("--api-key", options->api_key, "The key of the server at the URL");
+  add_model_options(command, options->model);
+  command.callback([options] { bench(*options); });
+}
+
 int fail(int status, std::string message) {
   std::ranges::replace(message, '\n', ' ');
   fmt::print(stderr, "qwick: error: {}\n", message);
@@ -92,6 +107,7 @@ int run(int argc, char** argv) {
   app.require_subcommand(0, 1);
   add_serve_command(app);
   add_chat_command(app);
+  add_bench_command(app);
   try {
     app.parse(argc, argv);
   } catch (const CLI::Success& request) {

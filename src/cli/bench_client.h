@@ -1,0 +1,59 @@
+#pragma once
+
+// Times streamed completions on any server with OpenAI's API, many at once, from one thread.
+
+#include <functional>
+#include <memory>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "base/error.h"
+
+namespace qwick {
+
+// `num_tokens` had come in all, `seconds` after the batch was sent.
+struct Arrival {
+  double seconds = 0;
+  int num_tokens = 0;
+};
+
+// One stream's arrivals, of which there is at least one. A server may send several tokens at once.
+using Trace = std::vector<Arrival>;
+
+// Equal requests with fresh random prompts, sent at once.
+struct Batch {
+  int num_requests = 1;
+  int prompt_tokens = 0;
+  int output_tokens = 0;
+  bool is_sampled = false;
+};
+
+class BenchClient {
+ public:
+  // Asks the server which model it has. `url` may end in /v1.
+  BenchClient(std::string url, const std::string& api_key, int vocab_size);
+  ~BenchClient();
+
+  const std::string& model() const { return model_; }
+  // Absent if the server does not say.
+  std::optional<int> max_length() const { return max_length_; }
+
+  // `on_progress` gets the number of tokens so far. Throws InvalidRequest if the server answers with a 400,
+  // and Error for any other failure, a reply of the wrong length included.
+  std::vector<Trace> run(const Batch& batch, const std::function<void(int)>& on_progress = {});
+
+ private:
+  class Connections;
+
+  std::string make_body(const Batch& batch);
+
+  std::string url_;
+  int vocab_size_;
+  uint64_t seed_;
+  std::unique_ptr<Connections> connections_;
+  std::string model_;
+  std::optional<int> max_length_;
+};
+
+}  // namespace qwick
