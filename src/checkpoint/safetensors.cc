@@ -171,7 +171,7 @@ class IndexReader final : public MemberReader {
     if (member_ != "weight_map" || !shards.insert(shard).second) return;
     const auto is_odd = [](unsigned char letter) { return letter < ' ' || letter == '/' || letter == '\\'; };
     if (!shard.ends_with(".safetensors") || std::ranges::any_of(shard, is_odd)) {
-      fail(fmt::format("\"{:.200}\" is not the name of a .safetensors file in its own folder", shard));
+      fail(fmt::format("a shard must be a .safetensors file in its own folder, but one is {:.200}", shard));
     }
   }
 

@@ -1,2 +1,5 @@
 add_executable(checkpoint_probe checkpoint_probe.cc)
 target_link_libraries(checkpoint_probe PRIVATE qwick_checkpoint)
+
+qwick_test(checkpoint qwick_checkpoint)
+target_sources(checkpoint_test PRIVATE model_folder.cc)

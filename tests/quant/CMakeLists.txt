@@ -1,0 +1,1 @@
+qwick_test(quant qwick_quant)
