@@ -1,8 +1,8 @@
 # Libraries of which Debian or Ubuntu may have too old a version. A good enough system copy is preferred.
 
-# Finds `package` at `version` or later. Failing that, it unpacks the conda-forge packages that the other
-# arguments name, each followed by its SHA-256, outside the source tree, and finds it there.
-function(qwick_find_or_unpack package version)
+# Finds `package` at `version` or later. Failing that, it unpacks a conda-forge package, given as
+# PLATFORM/NAME-VERSION-BUILD, outside the source tree, and finds it there.
+function(qwick_find_or_unpack package version conda_package sha256)
   find_package(${package} ${version} CONFIG QUIET)
   if(${package}_FOUND)
     return()
@@ -11,14 +11,14 @@ function(qwick_find_or_unpack package version)
   if(NOT cache)
     set(cache "$ENV{HOME}/.cache")
   endif()
-  get_filename_component(name ${ARGV2} NAME)
+  get_filename_component(name ${conda_package} NAME)
   set(folder "${cache}/qwick/${name}")
   if(NOT EXISTS ${folder})
     message(NOTICE "Unpacking ${package} into ${folder}")
     execute_process(COMMAND ${PROJECT_SOURCE_DIR}/scripts/venv build OUTPUT_VARIABLE python
                     OUTPUT_STRIP_TRAILING_WHITESPACE COMMAND_ERROR_IS_FATAL ANY)
-    execute_process(COMMAND ${python} ${PROJECT_SOURCE_DIR}/scripts/unpack_conda.py ${folder} ${ARGN}
-                    COMMAND_ERROR_IS_FATAL ANY)
+    execute_process(COMMAND ${python} ${PROJECT_SOURCE_DIR}/scripts/unpack_conda.py ${folder}
+                    ${conda_package} ${sha256} COMMAND_ERROR_IS_FATAL ANY)
   endif()
   # The place is cached, so the folders that use the package find this copy.
   find_package(${package} ${version} CONFIG REQUIRED PATHS ${folder} NO_DEFAULT_PATH)
@@ -31,9 +31,3 @@ else()
   qwick_find_or_unpack(hwy 1.3
     linux-64/libhwy-1.4.0-h57c4cff_2 06ab9eb5db305b29f0f671dced4a43eca4b0c1990351bad963d25341057f74d4)
 endif()
-
-# Only its headers are used, which are the same on every processor. apt is not asked for them: Ubuntu 22.04
-# has none so new, and on Debian 12 they would displace the default version that other software may need.
-qwick_find_or_unpack(Boost 1.81
-  linux-64/libboost-headers-1.83.0-ha770c72_0 aaa194e8b7ba401e6507a2f6dc0714d2f8f5a9951f8be18b96c250b0a1175982
-  linux-64/libboost-devel-1.83.0-h00ab1b0_0 b305e031288baa64d551174dd075c84e83b65149085fa35f23ca1b68554e1c98)

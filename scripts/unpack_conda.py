@@ -1,4 +1,4 @@
-"""Unpacks pinned conda-forge packages: unpack_conda.py FOLDER (PLATFORM/NAME-VERSION-BUILD SHA256)..."""
+"""Unpacks a pinned conda-forge package: unpack_conda.py FOLDER PLATFORM/NAME-VERSION-BUILD SHA256"""
 
 import asyncio
 import hashlib
@@ -6,14 +6,16 @@ import sys
 import tempfile
 from pathlib import Path
 
-from rattler import Client, Gateway
+from rattler import Client, Gateway, Subdir
 from rattler.package_streaming import download_bytes, extract
 
 
 async def download(package: str, sha256: str) -> bytes:
     platform, stem = package.split("/")
     name, version, build = stem.rsplit("-", 2)
-    found = await Gateway().query(["conda-forge"], [platform], [f"{name} =={version} {build}"], recursive=False)
+    found = await Gateway().query(
+        ["conda-forge"], [Subdir(platform)], [f"{name} =={version} {build}"], recursive=False
+    )
     urls = [record.url for records in found for record in records if record.file_name == f"{stem}.conda"]
     if not urls:
         sys.exit(f"conda-forge has no {package}")
@@ -25,14 +27,13 @@ async def download(package: str, sha256: str) -> bytes:
 
 
 def main() -> None:
-    folder, pins = Path(sys.argv[1]), sys.argv[2:]
+    folder, package, sha256 = Path(sys.argv[1]), sys.argv[2], sys.argv[3]
     folder.parent.mkdir(parents=True, exist_ok=True)
     # The folder appears only once it is whole.
     with tempfile.TemporaryDirectory(dir=folder.parent) as scratch:
         archive, unpacked = Path(scratch, "package.conda"), Path(scratch, "unpacked")
-        for package, sha256 in zip(pins[::2], pins[1::2], strict=True):
-            archive.write_bytes(asyncio.run(download(package, sha256)))
-            extract(archive, unpacked)
+        archive.write_bytes(asyncio.run(download(package, sha256)))
+        extract(archive, unpacked)
         if not folder.exists():
             unpacked.rename(folder)
 
