@@ -1,0 +1,1 @@
+qwick_test(chat qwick_chat)
