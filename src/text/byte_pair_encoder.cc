@@ -10,6 +10,9 @@
 namespace qwick {
 namespace {
 
+// Merging takes 32 bytes of memory for each byte of a piece.
+constexpr size_t kMaxPieceBytes = size_t{4} << 20;
+
 // In the byte-level alphabet a printable byte stands for itself, and the 68 others follow from U+0100 on.
 constexpr auto kByteOfLetter = [] {
   std::array<int16_t, 256 + 68> bytes{};
@@ -123,44 +126,49 @@ void BytePairEncoder::encode(std::string_view piece, Scratch& scratch, std::vect
 }
 
 void BytePairEncoder::merge(std::string_view piece, Scratch& scratch, std::vector<TokenId>& tokens) const {
+  if (piece.size() > kMaxPieceBytes) {
+    throw InvalidRequest("the text has one word or run of whitespace of over {} MiB", kMaxPieceBytes >> 20);
+  }
   auto& symbols = scratch.symbols_;
-  auto& queue = scratch.queue_;
   symbols.clear();
-  queue.clear();
   for (const unsigned char byte : piece) {
     // SmolLM2 has no token for some bytes, and the reference drops them.
     if (byte_tokens_[byte] == kNoToken) continue;
-    const auto position = static_cast<int32_t>(symbols.size());
-    symbols.push_back({byte_tokens_[byte], position - 1, position + 1, kNoMerge});
+    const auto position = static_cast<uint32_t>(symbols.size());
+    symbols.push_back({.token = byte_tokens_[byte], .previous = position - 1, .next = position + 1});
   }
-  const auto end = static_cast<int32_t>(symbols.size());
-  const auto consider = [&](int32_t position) {
-    Scratch::Symbol& symbol = symbols[position];
-    symbol.rank = symbol.next == end
-                      ? kNoMerge
-                      : merge_slots_[merge_slot(symbol.token, symbols[symbol.next].token)].rank;
-    if (symbol.rank == kNoMerge) return;
-    queue.push_back(pair_of(symbol.rank, position));
-    std::push_heap(queue.begin(), queue.end(), std::greater());
-  };
-  for (int32_t position = 0; position < end; ++position) consider(position);
+  const auto end = static_cast<uint32_t>(symbols.size());
+  if (end == 0) return;
 
-  while (!queue.empty()) {
-    std::pop_heap(queue.begin(), queue.end(), std::greater());
-    const auto position = static_cast<int32_t>(queue.back());
-    const auto rank = static_cast<uint32_t>(queue.back() >> 32);
-    queue.pop_back();
-    Scratch::Symbol& left = symbols[position];
-    if (left.rank != rank) continue;
-    Scratch::Symbol& right = symbols[left.next];
-    left.token = merge_slots_[merge_slot(left.token, right.token)].result;
-    left.next = right.next;
-    right.rank = kNoMerge;
-    if (left.next != end) symbols[left.next].previous = position;
-    if (left.previous >= 0) consider(left.previous);
-    consider(position);
+  const auto look_up = [&](uint32_t position) {
+    Scratch::Symbol& symbol = symbols[position];
+    if (symbol.next == end) return kNoPair;
+    const MergeSlot& slot = merge_slots_[merge_slot(symbol.token, symbols[symbol.next].token)];
+    symbol.merged = slot.result;
+    return pair_of(slot.rank, position);
+  };
+  auto& tree = scratch.tree_;
+  tree.resize(2 * size_t{end});
+  for (uint32_t position = 0; position < end; ++position) tree[end + position] = look_up(position);
+  for (size_t node = end - 1; node >= 1; --node) tree[node] = std::min(tree[2 * node], tree[2 * node + 1]);
+  const auto update = [&](uint32_t position, uint64_t best) {
+    for (size_t node = end + position; node >= 1; node /= 2) {
+      tree[node] = best;
+      best = std::min(best, tree[node ^ 1]);
+    }
+  };
+
+  while (tree[1] >> 32 != kNoMerge) {
+    const auto position = static_cast<uint32_t>(tree[1]);
+    Scratch::Symbol& symbol = symbols[position];
+    update(symbol.next, kNoPair);
+    symbol.token = symbol.merged;
+    symbol.next = symbols[symbol.next].next;
+    if (symbol.next != end) symbols[symbol.next].previous = position;
+    if (position != 0) update(symbol.previous, look_up(symbol.previous));
+    update(position, look_up(position));
   }
-  for (int32_t position = 0; position != end; position = symbols[position].next) {
+  for (uint32_t position = 0; position != end; position = symbols[position].next) {
     tokens.push_back(symbols[position].token);
   }
 }

@@ -21,15 +21,17 @@ class BytePairEncoder {
     friend BytePairEncoder;
     struct Symbol {
       TokenId token;
-      int32_t previous;
-      int32_t next;
-      uint32_t rank;  // of the merge with the next symbol
+      TokenId merged;  // what it and the next symbol would become
+      uint32_t previous;
+      uint32_t next;
     };
     std::vector<Symbol> symbols_;
-    std::vector<uint64_t> queue_;  // a heap of (rank, position), stale entries included
+    // A tournament of (rank, position): the leaves are the symbols' merges, and node 1 is the best of them.
+    // It has none of the unpredictable branches of a heap.
+    std::vector<uint64_t> tree_;
   };
 
-  // Appends the tokens of a piece of under 2 GiB, none of them special, in O(n log n).
+  // Appends the tokens of a piece, none of them special, in O(n log n).
   void encode(std::string_view piece, Scratch& scratch, std::vector<TokenId>& tokens) const;
 
   int size() const { return static_cast<int>(is_special_.size()); }

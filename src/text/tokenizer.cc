@@ -12,9 +12,6 @@
 namespace qwick {
 namespace {
 
-// NFC can triple a text's size, and the encoder counts in 31 bits.
-constexpr size_t kMaxTextBytes = size_t{512} << 20;
-
 class AddedTokenTrie {
  public:
   void add(std::string_view text, TokenId token) {
@@ -111,7 +108,6 @@ struct Tokenizer::Tables {
   bool defines(TokenId token) const { return token >= 0 && token < encoder.size(); }
 
   void encode(std::string_view text, const MarkedText& marks, std::vector<TokenId>& tokens) const {
-    if (text.size() > kMaxTextBytes) throw InvalidRequest("the text is over {} MiB", kMaxTextBytes >> 20);
     if (const size_t offset = find_invalid_utf8(text); offset != std::string_view::npos) {
       throw InvalidRequest("the text is not valid UTF-8 at byte {}", offset);
     }

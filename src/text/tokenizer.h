@@ -24,7 +24,8 @@ class Tokenizer {
   static Tokenizer load(const std::filesystem::path& folder);
 
   // For raw prompts: every added token in the text is recognised. `add_special_tokens` puts around it what
-  // the model expects, such as Llama 3's BOS. Throws InvalidRequest unless the text is valid UTF-8.
+  // the model expects, such as Llama 3's BOS. Throws InvalidRequest for text that is not valid UTF-8 or
+  // has a single word of over 4 MiB.
   std::vector<TokenId> encode(std::string_view text, bool add_special_tokens = false) const;
 
   // For rendered chats: the spelling of a special token stays ordinary text where a request wrote it.

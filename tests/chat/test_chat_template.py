@@ -43,7 +43,7 @@ def test_the_tiny_models_cases(probe):
         assert probe("chat", **case["request"])["tokens"] == case["prompt_ids"]
 
 
-def compare_with_references(probe, source, tokenizer, **request):
+def compare_with_references(probe, source, tokenizer, /, **request):
     random = Random(1)
     for _ in range(100):
         variables = make_conversation(random)

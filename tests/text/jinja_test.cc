@@ -82,7 +82,7 @@ TEST(Jinja, StopsRunawayTemplates) {
       {"{{ range(2 ** 40) }}", "a range has over"},
       {"{% set n = namespace(x=1) %}" + loop + "{% set n.x = [n.x] %}{% endfor %}", "nested over"},
       {"{% macro f() %}{{ f() }}{% endmacro %}{{ f() }}", "recurses too deeply"},
-      {"{{ " + repeat("(", 9999), "nested over"},
+      {"{{ " + repeat("(", 9999) + " }}", "nested over"},
       {"{{ " + repeat("-", 9999) + "1 }}", "nested over"},
       {"{{ " + repeat("not ", 9999) + "1 }}", "nested over"},
       {"{{ x" + repeat(".y", 9999) + " }}", "nested over"},

@@ -22,7 +22,7 @@ class Refused(Exception):
 
 class Probe:
     def __init__(self, folder=None):
-        program = Path(os.environ.get("QWICK_BUILD", ROOT / "build")) / "text_probe"
+        program = ROOT / os.environ.get("QWICK_BUILD", "build") / "text_probe"
         self.process = subprocess.Popen([program], stdin=subprocess.PIPE, stdout=subprocess.PIPE)
         if folder:
             self("load", folder=str(folder))

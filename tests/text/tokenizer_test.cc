@@ -73,6 +73,8 @@ TEST(Tokenizer, EncodesHugeRuns) {
     text += "x";
     EXPECT_TRUE(tiny().decode(tiny().encode(text)) == to_nfc(text)) << unit;
   }
+  EXPECT_THAT([] { tiny().encode(std::string(5 << 20, 'e')); },
+              ThrowsMessage<InvalidRequest>(HasSubstr("over 4 MiB")));
 }
 
 TEST(Tokenizer, ThreadsAgree) {
