@@ -50,7 +50,19 @@ def compile_reference(source):
 
 
 WORDS = [
-    *("Hello", "why?", "naïve", "你好", "हिन्दी", "🦜", "it's", '"quoted"', "back\\slash", "<b>&</b>", "{{ 7*7 }}"),
+    *(
+        "Hello",
+        "why?",
+        "naïve",
+        "你好",
+        "हिन्दी",
+        "🦜",
+        "it's",
+        '"quoted"',
+        "back\\slash",
+        "<b>&</b>",
+        "{{ 7*7 }}",
+    ),
     *(" ", " ", "\n", "\n\n", "\t", "\r\n", "\u3000", "\xa0", "\x1f", "\x7f", "\u200b", "{% raw %}"),
 ]
 

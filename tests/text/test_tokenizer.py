@@ -14,16 +14,33 @@ PHRASES = [
     *("The quick brown fox", "I'll say it's what they'RE", "don'T 'S 'ſ 'K we'Ve", "camelCase snake_case"),
     *("def f(x):\n    return x**2  # ok\r\n", "https://example.com/a?b=1&c=2", "3.14159 1,000,000 2027"),
     *("Größe für Äpfel", "déjà vu, ça va", "Tiếng Việt rất đẹp", "Привет, мир", "Ελληνικά ΐ", "İstanbul ıi"),
-    *("你好，世界。", "日本語のテキストが、ｶﾞ", "안녕하세요 세계", "हिन्दी में क़िला", "தமிழ் மொழி கொ", "বাংলা ভাষা কো"),
+    *(
+        "你好，世界。",
+        "日本語のテキストが、ｶﾞ",
+        "안녕하세요 세계",
+        "हिन्दी में क़िला",
+        "தமிழ் மொழி கொ",
+        "বাংলা ভাষা কো",
+    ),
     *("ภาษาไทยน้ำ", "مَرْحَبًا بِالعالم ٣٤", "שָׁלוֹם", "བོད་ཡིག ཱི", "½ ² Ⅷ ① ๓", "👩‍👩‍👧 🇯🇵 👍🏽 ❤️ 1️⃣"),
-    *("\u212b \u2126 \uf900 \u0344 \u1e9b\u0323", "q\u0307\u0323 a\u0315\u0300\u05ae\u0300", "=\u0338 >\u0338"),
-    *("\u1100\u1161\u11a8 \uac00\u11a7 \uac00\u11a8", "\U0001d15e \U0002f800", "\x00\x04\x1b\x7f\ufffd\ufeff"),
+    *(
+        "\u212b \u2126 \uf900 \u0344 \u1e9b\u0323",
+        "q\u0307\u0323 a\u0315\u0300\u05ae\u0300",
+        "=\u0338 >\u0338",
+    ),
+    *(
+        "\u1100\u1161\u11a8 \uac00\u11a7 \uac00\u11a8",
+        "\U0001d15e \U0002f800",
+        "\x00\x04\x1b\x7f\ufffd\ufeff",
+    ),
 ]
 SPACES = " \t\n\r\v\f\x1c\x85\xa0\u1680\u180e\u2003\u200b\u2028\u202f\u3000"
 FRAGMENTS = [*QWEN3_ADDED, "<|im_", "start|>", "<think", "<<", "|>", "<s>", "<s>x", "caf\u00e9", "cafe\u0301"]
 # Libraries differ in their version of Unicode, so random characters come from one that they all know.
 CHARACTERS = [
-    chr(code) for code in range(0x30000) if unicodedata.ucd_3_2_0.category(chr(code)) not in ("Cn", "Cs", "Co")
+    chr(code)
+    for code in range(0x30000)
+    if unicodedata.ucd_3_2_0.category(chr(code)) not in ("Cn", "Cs", "Co")
 ]
 MARKS = [character for character in CHARACTERS if unicodedata.combining(character)]
 
@@ -72,7 +89,11 @@ def make_llama3_style():
 
 @pytest.fixture(scope="module")
 def folder_of(tmp_path_factory):
-    makers = {"llama3": make_llama3_style, "qwen2": lambda: make_qwen(False), "qwen3.5": lambda: make_qwen(True)}
+    makers = {
+        "llama3": make_llama3_style,
+        "qwen2": lambda: make_qwen(False),
+        "qwen3.5": lambda: make_qwen(True),
+    }
 
     @functools.cache
     def find(name):
