@@ -19,6 +19,7 @@ namespace {
 struct Script {
   std::string name;
   std::vector<Step> steps;
+  int broken_slot = -1;  // its first sequence is all NaN
 };
 
 constexpr bool kStarts = true;
@@ -45,6 +46,17 @@ Script mixed() {
            {{3, 10}, {1, 130}, {2, 2, kStarts}, {0, 8}},
            {{0, 12, kStarts}, {1, 1}, {2, 1}, {3, 1}},
            {{0, 1}, {1, 1}, {2, 1}, {3, 1}}}};
+}
+
+// A sequence that has gone NaN harms neither its neighbours nor those that get its slot and pages.
+Script broken() {
+  return {"broken",
+          {{{0, 20, kStarts}, {1, 150, kStarts}, {2, 11, kStarts}},
+           {{0, 3}, {1, 5}, {2, 1}},
+           {{0, 1}, {1, 1}, {2, 1}},
+           {{1, 2, kStarts}, {0, 50}, {2, 130}},
+           {{0, 1}, {1, 30}, {2, 1}}},
+          1};
 }
 
 // Enough short turns to go round both rings several times.
@@ -92,16 +104,18 @@ class MixerCase {
       : script_(script) {
     std::map<int, Reference> references;
     std::map<int, int> lengths;
+    int broken_slot = script.broken_slot;
     for (const Step& step : script.steps) {
       Table& inputs = inputs_.emplace_back();
       Estimate& outputs = outputs_.emplace_back();
       for (const Turn& turn : step) {
         if (turn.starts) {
-          references.erase(turn.slot);
+          if (references.erase(turn.slot) > 0 && turn.slot == broken_slot) broken_slot = -1;
           references.emplace(turn.slot, fresh);
           lengths[turn.slot] = 0;
         }
-        const Table projected = rounded(draw(turn.num_rows));
+        Table projected = rounded(draw(turn.num_rows));
+        if (turn.slot == broken_slot) std::ranges::fill(projected.values, std::nanf(""));
         inputs.append(projected);
         outputs.append(references.at(turn.slot).step(projected));
         limits_.max_length = std::max(limits_.max_length, lengths[turn.slot] += turn.num_rows);
@@ -225,9 +239,9 @@ constexpr bool kAlikeKeys = true;
 TEST(Attention, QuickHeadsOf64) {
   check_attention({9, 3, 64, 64}, !kWithNorms, {mixed(), long_context(600, 300)});
 }
-TEST(Attention, QuickHeadsOf128) { check_attention({4, 2, 128, 128}, kWithNorms, {mixed()}); }
+TEST(Attention, QuickHeadsOf128) { check_attention({4, 2, 128, 128}, kWithNorms, {mixed(), broken()}); }
 TEST(Attention, QuickHeadsOf256) {
-  check_attention({4, 1, 256, 64, true}, kWithNorms, {mixed(), long_context(600, 300)});
+  check_attention({4, 1, 256, 64, true}, kWithNorms, {mixed(), broken(), long_context(600, 300)});
 }
 
 TEST(Attention, SmolLm2) { check_attention({9, 3, 64, 64}, !kWithNorms, {prompts(), decoding(5, 40, 1)}); }
@@ -248,7 +262,9 @@ TEST(Attention, LongContext) {
   check_attention({2, 1, 128, 128}, kWithNorms, {long_context(is_on_cuda() ? 70000 : 9000, 1531)});
 }
 
-TEST(DeltaRule, QuickMixed) { check_delta_rule({2, 4}, !kAlikeKeys, {mixed(), decoding(3, 20, 1)}); }
+TEST(DeltaRule, QuickMixed) {
+  check_delta_rule({2, 4}, !kAlikeKeys, {mixed(), broken(), decoding(3, 20, 1)});
+}
 
 TEST(DeltaRule, Prompts) { check_delta_rule({2, 8}, !kAlikeKeys, {prompts()}); }
 

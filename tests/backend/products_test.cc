@@ -179,13 +179,16 @@ class ProductCase {
   }
 
  private:
+  static bool is_broken(int row) { return row % 37 == 8; }
+
   // Like trained activations, with a few large channels. Rows differ in size: the norm's epsilon counts in
-  // some, and some are all zero.
+  // some, and some are all zero. Some are NaN, which must harm no other.
   Table draw_rows(int width) {
     Table rows = random_.table(num_rows_, width);
     for (int row = 0; row < num_rows_; ++row) {
       const float scale = row % 29 == 11 ? 0 : row % 7 == 4 ? 1e-3F : std::exp2(random_.uniform(-3, 5));
       for (int i = 0; i < width; ++i) rows[row][i] *= i % (width / 4) == 5 ? 8 * scale : scale;
+      if (is_broken(row)) std::fill_n(rows[row], width, std::nanf(""));
     }
     return rows;
   }
@@ -206,6 +209,7 @@ class ProductCase {
           if (row % 5 == 2) score = std::round(score);
           if (row % 23 == 6) score = 0;
           if (row % 11 == 3) score += row % 2 == 0 ? 200 : -200;
+          if (is_broken(row)) score = std::nanf("");
         }
       }
     }

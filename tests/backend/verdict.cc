@@ -63,6 +63,7 @@ void Verdict::compare(const std::string& step, const Table& actual, const Estima
   }
   std::vector<bool> wrong_rows(exact.rows);
   std::vector<bool> wrong_columns(exact.columns);
+  int num_compared = 0;
   int num_wrong = 0;
   int num_not_finite = 0;
   float worst_value = 0;
@@ -71,6 +72,8 @@ void Verdict::compare(const std::string& step, const Table& actual, const Estima
   for (int row = 0; row < exact.rows; ++row) {
     double squares = 0;
     for (int column = 0; column < exact.columns; ++column) {
+      if (std::isnan(exact[row][column])) continue;
+      ++num_compared;
       const float value = actual[row][column];
       const float deviation = std::sqrt(expected.variance[row][column]) + std::numeric_limits<float>::min();
       const bool is_finite = std::isfinite(value);
@@ -89,6 +92,7 @@ void Verdict::compare(const std::string& step, const Table& actual, const Estima
     worst_row = std::max(worst_row, row_ratio);
     if (row_ratio > 1) wrong_rows[row] = true;
   }
+  if (num_compared == 0 && exact.rows > 1) return fail(step, "the reference is all NaN");
   worst_ratio_ = std::max({worst_ratio_, worst_value, worst_row});
   if (num_wrong == 0 && worst_row <= 1) return;
   const auto [row, column] = worst_place;

@@ -17,6 +17,7 @@ class Verdict {
 
   // Each value must be finite and within 6 standard deviations of the exact one. A small fault in all of a
   // row could pass that, so the root mean square of a row's errors must also be within 2.
+  // Where the exact value is NaN, anything will do.
   void compare(const std::string& step, const Table& actual, const Estimate& expected);
   void fail(const std::string& step, const std::string& details);
 
