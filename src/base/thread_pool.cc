@@ -20,23 +20,28 @@ void relax() {
 #endif
 }
 
-// Spins for longer than the gaps inside a step last, giving way to any thread that wants the core. Then
-// sleeps.
-template <typename Predicate>
-void wait_until(const std::atomic<int>& counter, Predicate is_ready) {
+}  // namespace
+
+// Spins for longer than the gaps inside a decode step last, then sleeps. It never yields, as
+// std::atomic::wait does: on a busy machine that gives away a whole time slice.
+void ThreadPool::Counter::wait_until(bool (*is_ready)(int)) {
   using Clock = std::chrono::steady_clock;
-  constexpr int kSpinsBetweenYields = 512;
-  constexpr std::chrono::microseconds kSpinTime{500};
-  for (const auto deadline = Clock::now() + kSpinTime; Clock::now() < deadline; std::this_thread::yield()) {
-    for (int spin = 0; spin < kSpinsBetweenYields; ++spin) {
-      if (is_ready(counter.load())) return;
-      relax();
-    }
+  constexpr std::chrono::microseconds kSpinTime{200};
+  for (const auto deadline = Clock::now() + kSpinTime; Clock::now() < deadline; relax()) {
+    if (is_ready(value)) return;
   }
-  for (int value = counter.load(); !is_ready(value); value = counter.load()) counter.wait(value);
+  std::unique_lock lock(mutex_);
+  ++num_sleepers_;
+  changed_.wait(lock, [&] { return is_ready(value); });
+  --num_sleepers_;
 }
 
-}  // namespace
+void ThreadPool::Counter::wake() {
+  if (num_sleepers_ == 0) return;
+  // A thread that missed the change holds the lock until it is asleep.
+  { const std::lock_guard lock(mutex_); }
+  changed_.notify_all();
+}
 
 ThreadPool::ThreadPool(int num_threads) : num_threads_(std::max(num_threads, 1)) {
   try {
@@ -52,8 +57,8 @@ ThreadPool::~ThreadPool() { stop(); }
 
 void ThreadPool::stop() {
   is_stopping_ = true;
-  unclaimed_ = kStopSignal;
-  unclaimed_.notify_all();
+  unclaimed_.value = kStopSignal;
+  unclaimed_.wake();
   for (std::thread& worker : workers_) worker.join();
 }
 
@@ -64,32 +69,32 @@ void ThreadPool::run(const Loop& loop, int run_divisor) {
   }
   loop_ = loop;
   run_divisor_.store(run_divisor, std::memory_order_relaxed);
-  unfinished_.store(loop.count, std::memory_order_relaxed);
-  unclaimed_ = loop.count;
-  unclaimed_.notify_all();
+  unfinished_.value.store(loop.count, std::memory_order_relaxed);
+  unclaimed_.value = loop.count;
+  unclaimed_.wake();
   take_items(0);
-  wait_until(unfinished_, [](int unfinished) { return unfinished == 0; });
+  unfinished_.wait_until([](int unfinished) { return unfinished == 0; });
 }
 
 void ThreadPool::take_items(int thread) {
   int num_done = 0;
-  for (int left = unclaimed_; left > 0 && !is_stopping_; left = unclaimed_) {
+  for (int left = unclaimed_.value; left > 0 && !is_stopping_; left = unclaimed_.value) {
     const int divisor = run_divisor_.load(std::memory_order_relaxed);
     const int wanted = divisor == 0 ? 1 : std::max(left / divisor, 1);
     // This may claim items of a later loop than the one seen above, so the loop is read only afterwards.
-    left = unclaimed_.fetch_sub(wanted);
+    left = unclaimed_.value.fetch_sub(wanted);
     if (left <= 0 || is_stopping_) break;
     const int first = loop_.count - left;
     const int count = std::min(wanted, left);
     for (int item = first; item < first + count; ++item) loop_.call(loop_.task, item, thread);
     num_done += count;
   }
-  if (num_done > 0 && unfinished_.fetch_sub(num_done) == num_done) unfinished_.notify_one();
+  if (num_done > 0 && unfinished_.value.fetch_sub(num_done) == num_done) unfinished_.wake();
 }
 
 void ThreadPool::serve(int thread) {
   while (!is_stopping_) {
-    wait_until(unclaimed_, [](int unclaimed) { return unclaimed > 0; });
+    unclaimed_.wait_until([](int unclaimed) { return unclaimed > 0; });
     take_items(thread);
   }
 }

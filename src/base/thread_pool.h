@@ -1,6 +1,8 @@
 #pragma once
 
 #include <atomic>
+#include <condition_variable>
+#include <mutex>
 #include <thread>
 #include <vector>
 
@@ -31,6 +33,21 @@ class ThreadPool {
   }
 
  private:
+  // A number that threads can wait on.
+  class Counter {
+   public:
+    alignas(64) std::atomic<int> value = 0;
+
+    void wait_until(bool (*is_ready)(int));
+    // To be called after a change that waiting threads must see.
+    void wake();
+
+   private:
+    std::atomic<int> num_sleepers_ = 0;
+    std::mutex mutex_;
+    std::condition_variable changed_;
+  };
+
   struct Loop {
     void (*call)(const void* task, int item, int thread) noexcept = nullptr;
     const void* task = nullptr;
@@ -52,8 +69,8 @@ class ThreadPool {
   std::atomic<bool> is_stopping_ = false;
   Loop loop_;                         // stays as it is while any thread holds one of its items
   std::atomic<int> run_divisor_ = 0;  // a run is this share of the items left; 0 for single items
-  alignas(64) std::atomic<int> unclaimed_ = 0;
-  alignas(64) std::atomic<int> unfinished_ = 0;
+  Counter unclaimed_;
+  Counter unfinished_;
 };
 
 }  // namespace qwick

@@ -213,7 +213,6 @@ void Attention::attend(const Layer& layer, const Task& task, Softmax& softmax) c
     softmax.clear(query, head_size);
   }
 
-  const int num_tiles = ceil_div(task.num_queries, kTileRows);
   for (int page = task.first_page; page < task.end_page; ++page) {
     const uint16_t* keys = keys_of(layer, slot, page, task.kv_head);
     const uint16_t* next_keys = keys_of(layer, slot, std::min(page + 1, task.end_page - 1), task.kv_head);
@@ -222,17 +221,18 @@ void Attention::attend(const Layer& layer, const Task& task, Softmax& softmax) c
       const int num_tokens =
           std::min(positions[first + num_queries - 1] + 1 - page * kPageTokens, kPageTokens);
       if (num_tokens <= 0) continue;
-      // The tiles share the fetching of the next page.
-      const auto lookahead = [&](int offset) {
-        const int share = (first / kTileRows * 2 * kPageTokens * head_size + offset) / num_tiles;
-        return Lookahead{panel_at(next_keys + share).values, ceil_div(kCacheLineBytes, num_tiles)};
+      // Each panel fetches its counterpart in the next page.
+      const auto lookahead = [&](int offset, int num_columns) {
+        return Lookahead::shared(panel_at(next_keys + offset).values,
+                                 kPanelWidth * num_columns * sizeof(uint16_t), first, task.num_queries);
       };
 
       HWY_ALIGN float scores[kTileRows][kPageTokens];
       for (int token = 0; token < num_tokens; token += kPanelWidth) {
         const int offset = token * head_size;
-        multiply_tile(queries, panel_at(keys + offset),
-                      {first, 0, head_size, &scores[0][token], kPageTokens, false, lookahead(offset)});
+        multiply_tile(
+            queries, panel_at(keys + offset),
+            {first, 0, head_size, &scores[0][token], kPageTokens, false, lookahead(offset, head_size)});
       }
       HWY_ALIGN uint32_t weight_words[kTileRows * kPageTokens / Bf16Format::kDepth];
       const Operand weights = Operand::for_bf16(weight_words, num_queries, kPageTokens);
@@ -244,7 +244,7 @@ void Attention::attend(const Layer& layer, const Task& task, Softmax& softmax) c
         const int offset = (head_size + output) * kPageTokens;
         multiply_tile(weights, panel_at(keys + offset),
                       {0, 0, round_up(num_tokens, kPanelWidth), &softmax.sums[first][output], kMaxHeadSize,
-                       true, lookahead(offset)});
+                       true, lookahead(offset, kPageTokens)});
       }
     }
   }

@@ -99,17 +99,6 @@ void PackedMatrix::pack(const StoredMatrix& stored, Segment& segment, ThreadPool
   });
 }
 
-MatrixPanel PackedMatrix::panel(int index) const {
-  const Segment& segment = *(std::ranges::upper_bound(segments_, index, {}, &Segment::first_panel) - 1);
-  const int row = (index - segment.first_panel) * kPanelWidth;
-  const std::byte* values = segment.values.data() + row * (columns_ * value_bytes(segment.format));
-  const float* scales =
-      segment.scales.empty() ? nullptr : &segment.scales[row / kFp8Block * (columns_ / kFp8Block)];
-  return {{segment.format, values, scales},
-          segment.first_row + row,
-          std::min(segment.num_rows - row, kPanelWidth)};
-}
-
 void PackedMatrix::decode_row(int row, float* out) const {
   const Segment& segment = *(std::ranges::upper_bound(segments_, row, {}, &Segment::first_row) - 1);
   const MatrixPanel holder = panel(segment.first_panel + (row - segment.first_row) / kPanelWidth);

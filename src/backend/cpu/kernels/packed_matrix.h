@@ -46,6 +46,17 @@ class PackedMatrix : public Matrix {
   std::vector<Segment> segments_;
 };
 
+HWY_INLINE MatrixPanel PackedMatrix::panel(int index) const {
+  const Segment& segment = *(std::ranges::upper_bound(segments_, index, {}, &Segment::first_panel) - 1);
+  const int row = (index - segment.first_panel) * kPanelWidth;
+  const std::byte* values = segment.values.data() + row * (columns_ * value_bytes(segment.format));
+  const float* scales =
+      segment.scales.empty() ? nullptr : &segment.scales[row / kFp8Block * (columns_ / kFp8Block)];
+  return {{segment.format, values, scales},
+          segment.first_row + row,
+          std::min(segment.num_rows - row, kPanelWidth)};
+}
+
 inline const PackedMatrix& packed(const Matrix& matrix) { return static_cast<const PackedMatrix&>(matrix); }
 
 }  // namespace qwick::cpu::HWY_NAMESPACE

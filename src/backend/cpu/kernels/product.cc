@@ -15,7 +15,7 @@ struct BlockPanel : MatrixPanel {
   const std::byte* next = nullptr;  // the panel that is likely to take this one's place in the next block
 };
 
-BlockPanel block_panel(const MatrixPart& part, int index, int block_panels) {
+HWY_INLINE BlockPanel block_panel(const MatrixPart& part, int index, int block_panels) {
   const MatrixPanel panel = part.matrix.panel(part.first_panel + index);
   const int distance = part.panels_to_next != 0 ? part.panels_to_next : block_panels;
   return {panel, panel.values + distance * (panel.at(part.matrix.columns()) - panel.values)};
@@ -40,8 +40,8 @@ void multiply_rows(const Operand& in, std::span<const BlockPanel> panels, int fi
         product.lookahead = Lookahead::streaming(panel.at(column));
         if (num_tiles > 1) {
           const std::byte* next = is_last_slice ? panel.next : panel.at(end_column);
-          product.lookahead = {next + (panel.at(end_column) - panel.at(column)) * tile / num_tiles,
-                               ceil_div(kCacheLineBytes, num_tiles)};
+          product.lookahead =
+              Lookahead::shared(next, panel.at(end_column) - panel.at(column), row - first_row, num_rows);
         }
         multiply_tile(in, panel, product);
         product.sums += kPanelWidth;
@@ -62,12 +62,15 @@ void multiply_block(const Operand& in, std::span<const BlockPanel> panels, const
 
 // out = sums * factor + addends, or with no addends if they are null.
 HWY_INLINE void write_sums(const float* sums, float factor, const float* addends, int count, float* out) {
-  int i = 0;
-  for (; i + kLanes <= count; i += kLanes) {
+  if (count < kPanelWidth) {
+    for (int i = 0; i < count; ++i) out[i] = sums[i] * factor + (addends != nullptr ? addends[i] : 0);
+    return;
+  }
+  HWY_UNROLL(4)
+  for (int i = 0; i < kPanelWidth; i += kLanes) {
     store(hn::MulAdd(load(sums + i), splat(factor), addends != nullptr ? load(addends + i) : splat(0)),
           out + i);
   }
-  for (; i < count; ++i) out[i] = sums[i] * factor + (addends != nullptr ? addends[i] : 0);
 }
 
 }  // namespace
@@ -84,7 +87,7 @@ Blocking::Blocking(int num_rows, int num_panels, int num_threads)
   block_rows_ =
       std::max(round_up(ceil_div(num_rows, std::max(wanted_row_blocks, 1)), kTileRows), 2 * kTileRows);
   num_row_blocks_ = ceil_div(num_rows, block_rows_);
-  block_panels_ = num_rows <= kTileRows ? 1 : panels_a_block(num_panels * num_row_blocks_, num_threads);
+  block_panels_ = panels_a_block(num_panels * num_row_blocks_, num_threads);
 }
 
 Block Blocking::block(int index) const {

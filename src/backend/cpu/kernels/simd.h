@@ -2,12 +2,10 @@
 
 // The vector types and arithmetic that the kernels share.
 
-#include <hwy/cache_control.h>
 #include <hwy/highway.h>
-// Needs the header above.
-#include <hwy/contrib/math/math-inl.h>
 
 #include <cmath>
+#include <numbers>
 
 HWY_BEFORE_NAMESPACE();
 namespace qwick::cpu::HWY_NAMESPACE {
@@ -26,11 +24,22 @@ HWY_INLINE Floats load(const float* values) { return hn::LoadU(kFloats, values);
 HWY_INLINE void store(Floats vector, float* values) { hn::StoreU(vector, kFloats, values); }
 HWY_INLINE float sum_of(Floats vector) { return hn::ReduceSum(kFloats, vector); }
 
-// For x <= 0. Results too small to matter become 0, since subnormal numbers are slow.
+// For x <= 0, to about two units in the last place. Results too small to matter become 0, since subnormal
+// numbers are slow, and NaN stays NaN. Highway's Exp does neither, and takes twice the instructions.
 HWY_INLINE Floats exp_of_negative(Floats x) {
-  const Floats lowest = splat(-60);
-  const Floats zero_or_nan = hn::IfThenZeroElse(hn::Lt(x, lowest), x);
-  return hn::IfThenElse(hn::Ge(x, lowest), hn::Exp(kFloats, zero_or_nan), zero_or_nan);
+  // x = n ln 2 + r. Adding this constant rounds n, and leaves it in the lowest bits with the exponent's bias.
+  const Floats rounder = splat(0x1.8p23F + 127);
+  const Floats biased = hn::MulAdd(x, splat(std::numbers::log2e_v<float>), rounder);
+  const Floats n = hn::Sub(biased, rounder);
+  const Floats r = hn::MulAdd(n, splat(2.12194440e-4F), hn::MulAdd(n, splat(-0.693359375F), x));
+  // Fitted for the least relative error on [-ln 2 / 2, ln 2 / 2].
+  Floats series = hn::MulAdd(r, splat(0.00829023452F), splat(0.0418984113F));
+  series = hn::MulAdd(series, r, splat(0.166676401F));
+  series = hn::MulAdd(series, r, splat(0.49999146F));
+  series = hn::MulAdd(series, r, splat(0.999999705F));
+  series = hn::MulAdd(series, r, splat(1));
+  const Floats power = hn::BitCast(kFloats, hn::ShiftLeft<23>(hn::BitCast(kWords, biased)));
+  return hn::IfThenZeroElse(hn::Lt(x, splat(-60)), hn::Mul(series, power));
 }
 
 HWY_INLINE Floats sigmoid(Floats x) {

@@ -6,8 +6,8 @@ HWY_BEFORE_NAMESPACE();
 namespace qwick::cpu::HWY_NAMESPACE {
 namespace {
 
-// Steps in one turn of the inner loop: enough to cover a cache line of the narrowest panel.
-constexpr int kUnrolledSteps = 4;
+// Steps between prefetches: enough to cover a cache line of the narrowest panel.
+constexpr int kTurnSteps = 4;
 
 // A tile's sums, in registers. Few rows take turns among several chains, to hide the multiplier's latency.
 template <typename Format, int kRows>
@@ -54,7 +54,7 @@ template <typename Format, int kRows>
 void multiply(const Operand& in, const Panel& panel, const TileProduct& product) {
   using Value = typename Format::Value;
   constexpr int kStepValues = kPanelWidth * Format::kDepth;
-  constexpr int kUnrolledLines = kUnrolledSteps * kStepValues * sizeof(Value) / kCacheLineBytes;
+  constexpr int kTurnLines = kTurnSteps * kStepValues * sizeof(Value) / kCacheLineBytes;
   const auto* values = reinterpret_cast<const Value*>(panel.at(product.first_column));
   const uint32_t* line = in.line<Format::kDepth>(product.first_row, product.first_column);
   auto [ahead, ahead_stride] = product.lookahead;
@@ -64,12 +64,16 @@ void multiply(const Operand& in, const Panel& panel, const TileProduct& product)
     Sums<Format, kRows> sums;
     for (const Value* end = values + run_columns * kPanelWidth; values < end; line += kRows * kLineWords) {
       HWY_UNROLL(1)
-      for (const uint32_t* words = line; words < line + kLineWords; words += kUnrolledSteps) {
+      for (const uint32_t* words = line; words < line + kLineWords; words += kTurnSteps) {
         HWY_UNROLL(8)
-        for (int i = 0; i < kUnrolledLines; ++i, ahead += ahead_stride) prefetch(ahead);
-        HWY_UNROLL(4)
-        for (int i = 0; i < kUnrolledSteps; ++i, values += kStepValues) {
-          sums.add_step(i % sums.kChains, values, words + i);
+        for (int i = 0; i < kTurnLines; ++i, ahead += ahead_stride) prefetch(ahead);
+        // Unrolled further, the compiler mixes the steps and runs out of registers.
+        HWY_UNROLL(1)
+        for (const uint32_t* word = words; word < words + kTurnSteps; word += sums.kChains) {
+          HWY_UNROLL(4)
+          for (int chain = 0; chain < sums.kChains; ++chain, values += kStepValues) {
+            sums.add_step(chain, values, word + chain);
+          }
         }
       }
     }

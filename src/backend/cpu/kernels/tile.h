@@ -22,6 +22,13 @@ struct Lookahead {
 
   // For a panel that comes from memory as it is used.
   static Lookahead streaming(const std::byte* values) { return {values + 4096}; }
+
+  // For panels that are in the cache while the tiles of `num_rows` rows pass by. The tile at `first_row`
+  // fetches a share of the `bytes` at `next` that matches its share of the work.
+  static Lookahead shared(const std::byte* next, size_t bytes, int first_row, int num_rows) {
+    return {next + bytes * first_row / num_rows,
+            ceil_div(kCacheLineBytes * std::min(num_rows - first_row, kTileRows), num_rows)};
+  }
 };
 
 struct TileProduct {
