@@ -1,0 +1,71 @@
+#pragma once
+
+// Paged causal attention. The query heads that share a KV head are packed into one tile, and where there are
+// too few tiles to fill the card, their keys are split among blocks and the partial results merged.
+
+#include <type_traits>
+
+#include "backend/cuda/step.h"
+
+namespace qwick::cuda {
+
+// Keys and values are each [page, KV head, kPageTokens, head_size].
+struct CudaKvCache : KvCache {
+  CUtensorMap key_boxes{};
+  CUtensorMap value_boxes{};
+  Bf16* keys = nullptr;
+  Bf16* values = nullptr;
+  DeviceBytes memory;
+  size_t bytes = 0;
+};
+
+struct AttentionPartials {
+  float* outputs = nullptr;   // [partial row, head, head_size], each normalised by its own keys
+  float* log_sums = nullptr;  // [partial row, head]: log2 of the sum of its keys' weights
+};
+
+struct Attention {
+  AttentionShape shape;
+  DeviceStep step;
+  Rows<Bf16> projected;
+  Bf16* keys = nullptr;
+  Bf16* values = nullptr;
+  AttentionPartials partials;
+  Rows<Bf16> out;
+
+  constexpr int group_size() const { return shape.num_heads / shape.num_kv_heads; }
+  constexpr int page_row(int page, int kv_head) const {
+    return (page * shape.num_kv_heads + kv_head) * kPageTokens;
+  }
+};
+
+struct QueryKeyNorms {
+  const float* query_gain = nullptr;  // null for no norms
+  const float* key_gain = nullptr;
+  float epsilon = 0;
+};
+
+constexpr int kShortTileQueries = 16;
+constexpr int long_tile_queries(const Gpu& gpu) { return gpu.is_hopper ? 128 : 64; }
+
+// Norms and turns the queries in place and the keys on their way into the cache, and writes the values there.
+void rotate_and_cache(const Gpu& gpu, const Attention& attention, int num_rows, const QueryKeyNorms& norms,
+                      Rows<float2> turns);
+
+void attend_short_tiles(const Gpu& gpu, const Attention& attention, int num_tiles);
+void attend_long_tiles_on_any_card(const Gpu& gpu, const Attention& attention, int num_tiles);
+void attend_long_tiles_on_hopper(const Gpu& gpu, const Attention& attention, const CudaKvCache& cache,
+                                 int num_tiles);
+void merge_split_rows(const Gpu& gpu, const Attention& attention, int num_split_rows);
+
+// Calls `use` with the head size as a compile-time constant.
+template <typename Use>
+void with_head_size(const AttentionShape& shape, Use use) {
+  switch (shape.head_size) {
+    case 64: return use(std::integral_constant<int, 64>());
+    case 128: return use(std::integral_constant<int, 128>());
+    default: return use(std::integral_constant<int, 256>());
+  }
+}
+
+}  // namespace qwick::cuda

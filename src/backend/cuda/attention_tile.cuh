@@ -1,0 +1,148 @@
+#pragma once
+
+// What the attention kernels share: a tile's queries, the running softmax, and writing the result.
+
+#include "backend/cuda/attention.h"
+#include "backend/cuda/mma.cuh"
+
+namespace qwick::cuda {
+
+// A block's tile. Blocks go by tile, then by KV head.
+struct QueryTile {
+  __device__ QueryTile(const Attention& attention, const AttentionTile* tiles, int num_queries)
+      : attention(attention),
+        kv_head(blockIdx.x % attention.shape.num_kv_heads),
+        tile(tiles[blockIdx.x / attention.shape.num_kv_heads]),
+        sequence(attention.step.sequences[tile.sequence]),
+        end_key(min(tile.end_key, position(num_queries - 1) + 1)) {}
+
+  // `query` counts from the tile's first. Those past the sequence's end stand in for its last.
+  __device__ int last_query() const {
+    return sequence.num_rows * attention.group_size() - 1 - tile.first_query;
+  }
+  __device__ int token(int query) const {
+    return (tile.first_query + min(query, last_query())) / attention.group_size();
+  }
+  __device__ int head(int query) const {
+    return kv_head * attention.group_size() + (tile.first_query + query) % attention.group_size();
+  }
+  __device__ int position(int query) const { return sequence.position + token(query); }
+  __device__ const Bf16* query_values(int query) const {
+    return attention.projected[sequence.first_row + token(query)] +
+           head(query) * attention.shape.query_stride();
+  }
+  __device__ int page_row(int key) const {
+    return attention.page_row(attention.step.page_table[sequence.slot][key / kPageTokens], kv_head);
+  }
+
+  const Attention& attention;
+  int kv_head;
+  AttentionTile tile;
+  ResolvedSequence sequence;
+  int end_key;
+};
+
+// Attention of one warp's 16 queries, over kColumns of the values' columns.
+template <int kHeadSize, int kColumns>
+class RunningAttention {
+ public:
+  float output[kColumns / 8][4] = {};
+
+  __device__ RunningAttention(const QueryTile& tile, int first_query) : first_query_(first_query) {
+#pragma unroll
+    for (int i = 0; i < 2; ++i) last_keys_[i] = min(tile.position(own_query(i)), tile.end_key - 1);
+  }
+
+  // Turns the scores of the keys from `first_key` on into weights, and rescales the output to match.
+  template <int kFragments>
+  __device__ void weigh(float (&scores)[kFragments][4], int first_key) {
+    if (first_key + 8 * kFragments - 1 > last_keys_[0]) {
+      const int own_key = first_key + 2 * (lane_index() % 4);
+#pragma unroll
+      for (int fragment = 0; fragment < kFragments; ++fragment) {
+#pragma unroll
+        for (int i = 0; i < 4; ++i) {
+          if (own_key + 8 * fragment + i % 2 > last_keys_[i / 2]) scores[fragment][i] = -INFINITY;
+        }
+      }
+    }
+    float shrink[2];
+#pragma unroll
+    for (int i = 0; i < 2; ++i) {
+      float largest = -INFINITY;
+#pragma unroll
+      for (const auto& four : scores) largest = fmaxf(largest, fmaxf(four[2 * i], four[2 * i + 1]));
+      largest = fmaxf(lane_max<4>(largest) * kScale, largest_[i]);
+      shrink[i] = fast_exp2(largest_[i] - largest);
+      largest_[i] = largest;
+      float sum = 0;
+#pragma unroll
+      for (auto& four : scores) {
+        four[2 * i] = fast_exp2(four[2 * i] * kScale - largest);
+        four[2 * i + 1] = fast_exp2(four[2 * i + 1] * kScale - largest);
+        sum += four[2 * i] + four[2 * i + 1];
+      }
+      sums_[i] = sums_[i] * shrink[i] + sum;
+    }
+    if (__all_sync(kAllLanes, shrink[0] == 1 && shrink[1] == 1)) return;
+#pragma unroll
+    for (auto& four : output) {
+#pragma unroll
+      for (int i = 0; i < 4; ++i) four[i] *= shrink[i / 2];
+    }
+  }
+
+  __device__ void write(const QueryTile& tile, int first_column) const {
+    const Attention& attention = tile.attention;
+    const int column = first_column + 2 * (lane_index() % 4);
+#pragma unroll
+    for (int i = 0; i < 2; ++i) {
+      const float sum = lane_sum<4>(sums_[i]);
+      const float inverse = sum == 0 ? 0 : 1 / sum;
+      const int query = own_query(i);
+      if (query > tile.last_query()) continue;
+      if (tile.tile.first_partial >= 0) {
+        const int at =
+            (tile.tile.first_partial + tile.token(query)) * attention.shape.num_heads + tile.head(query);
+        if (column == 0) attention.partials.log_sums[at] = largest_[i] + __log2f(sum);
+#pragma unroll
+        for (int fragment = 0; fragment < kColumns / 8; ++fragment) {
+          store_as(attention.partials.outputs + at * kHeadSize + column + 8 * fragment,
+                   float2{output[fragment][2 * i] * inverse, output[fragment][2 * i + 1] * inverse});
+        }
+        continue;
+      }
+      uint32_t gates[kColumns / 8];
+      const Bf16* gate = tile.query_values(query) + kHeadSize + column;
+#pragma unroll
+      for (int fragment = 0; fragment < kColumns / 8; ++fragment) {
+        if (attention.shape.has_gate) gates[fragment] = load_as<uint32_t>(gate + 8 * fragment);
+      }
+      Bf16* out =
+          attention.out[tile.sequence.first_row + tile.token(query)] + tile.head(query) * kHeadSize + column;
+#pragma unroll
+      for (int fragment = 0; fragment < kColumns / 8; ++fragment) {
+        float2 pair{output[fragment][2 * i] * inverse, output[fragment][2 * i + 1] * inverse};
+        if (attention.shape.has_gate) {
+          const float2 opening = unpack_bf16(gates[fragment]);
+          pair = {pair.x * sigmoid(opening.x), pair.y * sigmoid(opening.y)};
+        }
+        store_as(out + 8 * fragment, pack_bf16(pair.x, pair.y));
+      }
+    }
+  }
+
+ private:
+  static constexpr float kScale = kLog2E * (kHeadSize == 64    ? 0.125F
+                                            : kHeadSize == 128 ? 0.088388348F
+                                                               : 0.0625F);
+
+  __device__ int own_query(int i) const { return first_query_ + lane_index() / 4 + 8 * i; }
+
+  int first_query_;
+  int last_keys_[2];
+  float largest_[2] = {-1e30F, -1e30F};  // finite, for a query that sees none of the keys
+  float sums_[2] = {};
+};
+
+}  // namespace qwick::cuda

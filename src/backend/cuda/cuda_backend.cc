@@ -1,0 +1,361 @@
+// The back end for NVIDIA cards: it owns the memory, and picks each operation's kernels from the step's
+// shape.
+
+#include <algorithm>
+#include <optional>
+
+#include "backend/cuda/delta_rule.h"
+#include "backend/cuda/few_rows.h"
+#include "backend/cuda/graphs.h"
+#include "backend/cuda/many_rows.h"
+#include "backend/cuda/rates.h"
+#include "backend/cuda/step_queue.h"
+#include "base/error.h"
+
+namespace qwick::cuda {
+namespace {
+
+struct CudaVector : Vector {
+  DeviceBytes memory;
+};
+
+struct CudaActivations : Activations {
+  DeviceBytes memory;
+  int width = 0;
+  int stride = 0;
+  Precision precision = Precision::kFull;
+};
+
+const CudaMatrix& own(const Matrix& matrix) { return static_cast<const CudaMatrix&>(matrix); }
+const CudaActivations& own(const Activations& rows) { return static_cast<const CudaActivations&>(rows); }
+
+const float* floats(const Vector* vector) {
+  return vector != nullptr ? reinterpret_cast<float*>(static_cast<const CudaVector*>(vector)->memory.get())
+                           : nullptr;
+}
+
+template <typename T>
+Rows<T> rows_of(const Activations& activations) {
+  return {reinterpret_cast<T*>(own(activations).memory.get()), own(activations).stride};
+}
+
+FeedForwardSegments segments_of(const FeedForwardWeights& weights) {
+  const FeedForwardSegments segments{own(*weights.gate).segments.front(), own(*weights.up).segments.front(),
+                                     own(*weights.down).segments.front()};
+  if (segments.gate.weights.format != segments.up.weights.format) {
+    throw Error("the GPU needs gate and up projections in one format, but they are {} and {}",
+                format_name(segments.gate.weights.format), format_name(segments.up.weights.format));
+  }
+  return segments;
+}
+
+// All that `configure` sets up, in one allocation.
+struct Workspace {
+  Workspace(const Gpu& gpu, const ModelConfig& config, const StepLimits& limits, Arena& arena)
+      : steps(gpu, config, limits, arena), many_rows(gpu, config, limits, arena) {
+    const int num_pairs = config.attention.rotary_size / 2;
+    frequencies = arena.take<float>(num_pairs);
+    turns = {arena.take<float2>(static_cast<size_t>(limits.max_rows) * num_pairs), num_pairs};
+    // Each sequence's last chunk may be nearly empty. A step with very many of those is scanned in several
+    // rounds.
+    scan.num_chunks = ceil_div(limits.max_rows, kChunkTokens) + std::min(limits.num_slots - 1, 16);
+    const size_t num_chunks = scan.num_chunks;
+    scan.keys = arena.take<ChunkKeys>(num_chunks * config.delta.num_key_heads);
+    scan.mixing = arena.take<ChunkMixing>(num_chunks * config.delta.num_value_heads);
+    scan.values = arena.take<ChunkValues>(num_chunks * config.delta.num_value_heads);
+  }
+
+  StepQueue steps;
+  ManyRows many_rows;
+  float* frequencies;
+  Rows<float2> turns;
+  ScanScratch scan;
+};
+
+class CudaBackend : public Backend {
+ public:
+  ~CudaBackend() override {
+    loader_.reset();
+    cudaStreamSynchronize(gpu_.stream);
+    cudaStreamDestroy(gpu_.stream);
+  }
+
+  BackendTraits traits() const override {
+    const bool is_large = memory().total_bytes >= size_t{40} << 30;
+    return {.description = fmt::format("{}, {} kernels{}", gpu_.name, gpu_.is_hopper ? "Hopper" : "portable",
+                                       gpu_.has_dependent_launch ? " with dependent launch" : ""),
+            .max_steps_in_flight = StepQueue::kDepth,
+            .default_max_rows = is_large ? 8192 : 2048,
+            .default_num_slots = is_large ? 256 : 32};
+  }
+
+  DeviceMemory memory() const override {
+    DeviceMemory memory;
+    check(cudaMemGetInfo(&memory.free_bytes, &memory.total_bytes), "reporting its memory");
+    return memory;
+  }
+
+  DeviceRates measure_rates() override { return cuda::measure_rates(gpu_); }
+
+  size_t scratch_bytes(const ModelConfig& config, const StepLimits& limits) const override {
+    // Graphs and kernels take some too, and the driver rounds each allocation up to 2 MiB.
+    const size_t driver_bytes = (size_t{96} << 20) + config.layers.size() * (size_t{10} << 20);
+    return workspace_bytes(config, limits) + driver_bytes;
+  }
+
+  size_t delta_slot_bytes(const DeltaShape& shape) const override { return delta_bytes_per_slot(shape); }
+
+  size_t activation_bytes(Precision precision) const override {
+    return precision == Precision::kFull ? sizeof(float) : sizeof(Bf16);
+  }
+
+  void configure(const ModelConfig& config, const StepLimits& limits) override {
+    if (config.hidden_size > kMostNormedWidth) {
+      throw Error("hidden_size is {}, and the GPU takes at most {}", config.hidden_size, kMostNormedWidth);
+    }
+    config_ = config;
+    limits_ = limits;
+    const size_t bytes = workspace_bytes(config, limits);
+    workspace_memory_ = allocate(bytes);
+    fill(workspace_memory_, 0, bytes);
+    Arena arena(workspace_memory_.get());
+    work_.emplace(gpu_, config, limits, arena);
+    copy(work_->frequencies, config.rope_frequencies.data(), std::span(config.rope_frequencies).size_bytes());
+    shape_ = &work_->steps.shape();
+  }
+
+  std::unique_ptr<Matrix> load_matrix(const StoredMatrix& stored) override {
+    if (!loader_) loader_.emplace(gpu_);
+    return loader_->load(stored);
+  }
+
+  std::unique_ptr<Vector> load_vector(std::span<const float> values) override {
+    auto vector = std::make_unique<CudaVector>();
+    vector->memory = allocate(values.size_bytes());
+    copy(vector->memory.get(), values.data(), values.size_bytes());
+    return vector;
+  }
+
+  std::unique_ptr<Activations> make_activations(int max_rows, int width, Precision precision) override {
+    auto activations = std::make_unique<CudaActivations>();
+    activations->width = width;
+    activations->stride = round_up(width, 64);
+    activations->precision = precision;
+    activations->memory = allocate(activation_bytes(precision) * max_rows * activations->stride);
+    return activations;
+  }
+
+  std::unique_ptr<KvCache> make_kv_cache(int num_pages) override {
+    const AttentionShape& shape = config_.attention;
+    auto cache = std::make_unique<CudaKvCache>();
+    cache->bytes = num_pages * kv_page_bytes(shape);
+    cache->memory = allocate(cache->bytes);
+    cache->keys = reinterpret_cast<Bf16*>(cache->memory.get());
+    cache->values = reinterpret_cast<Bf16*>(cache->memory.get() + cache->bytes / 2);
+    if (gpu_.is_hopper) {
+      const size_t rows = static_cast<size_t>(num_pages) * shape.num_kv_heads * kPageTokens;
+      cache->key_boxes = describe_boxes(cache->keys, rows, 2 * shape.head_size, kPageTokens);
+      cache->value_boxes = describe_boxes(cache->values, rows, 2 * shape.head_size, kPageTokens);
+    }
+    return cache;
+  }
+
+  std::unique_ptr<DeltaCache> make_delta_cache() override {
+    auto cache = std::make_unique<CudaDeltaCache>();
+    cache->bytes = limits_.num_slots * delta_bytes_per_slot(config_.delta);
+    cache->memory = allocate(cache->bytes);
+    cache->heads = reinterpret_cast<DeltaHead*>(cache->memory.get());
+    cache->conv_inputs =
+        reinterpret_cast<Bf16*>(cache->heads + limits_.num_slots * config_.delta.num_value_heads);
+    return cache;
+  }
+
+  void begin_step(const StepPlan& plan) override {
+    loader_.reset();
+    work_->steps.begin(plan);
+  }
+  void end_step(Activations& logits) override { work_->steps.end(rows_of<float>(logits)); }
+  std::vector<TokenResult> collect_step() override { return work_->steps.collect(); }
+
+  std::function<void()> record(std::function<void()> operations) override {
+    const int max_rows = std::min(limits_.max_rows, limits_.num_slots * kMaxShortRows);
+    auto graphs = std::make_shared<Graphs>(gpu_, max_rows, [&](int num_rows) {
+      const StepShape covering = work_->steps.covering_shape(num_rows);
+      const StepShape* current = std::exchange(shape_, &covering);
+      operations();
+      shape_ = current;
+    });
+    return [this, graphs, operations = std::move(operations)] {
+      if (shape_->has_long_sequences() || !graphs->launch(num_rows())) operations();
+    };
+  }
+
+  void embed(const Matrix& table, Activations& residual) override {
+    embed_rows(gpu_, step(), num_rows(), own(table).segments.front().weights,
+               {work_->frequencies, work_->turns}, rows_of<float>(residual));
+  }
+
+  void norm_project(const Activations& residual, const Norm& norm, const Matrix& weights, const Vector* bias,
+                    Activations& out) override {
+    project(normed(residual, norm), weights, floats(bias), out);
+  }
+
+  void attend(Activations& projected, const AttentionWeights& weights, KvCache& cache,
+              Activations& out) override {
+    const auto& pages = static_cast<CudaKvCache&>(cache);
+    const Attention attention{config_.attention, step(),       rows_of<Bf16>(projected),
+                              pages.keys,        pages.values, work_->steps.attention_partials(),
+                              rows_of<Bf16>(out)};
+    rotate_and_cache(gpu_, attention, num_rows(),
+                     {floats(weights.query_norm.get()), floats(weights.key_norm.get()), config_.norm_epsilon},
+                     work_->turns);
+    if (shape_->counts.short_tiles > 0) attend_short_tiles(gpu_, attention, shape_->counts.short_tiles);
+    if (shape_->long_tiles > 0) {
+      gpu_.is_hopper ? attend_long_tiles_on_hopper(gpu_, attention, pages, shape_->long_tiles)
+                     : attend_long_tiles_on_any_card(gpu_, attention, shape_->long_tiles);
+    }
+    if (shape_->counts.split_rows > 0) merge_split_rows(gpu_, attention, shape_->counts.split_rows);
+  }
+
+  void delta_rule(Activations& projected, const DeltaWeights& weights, DeltaCache& cache,
+                  Activations& out) override {
+    const auto& slots = static_cast<CudaDeltaCache&>(cache);
+    const DeltaRule rule{.shape = config_.delta,
+                         .step = step(),
+                         .projected = rows_of<Bf16>(projected),
+                         .conv = floats(weights.conv.get()),
+                         .decay_rate = floats(weights.decay_rate.get()),
+                         .dt_bias = floats(weights.dt_bias.get()),
+                         .norm_gain = floats(weights.norm.get()),
+                         .epsilon = config_.norm_epsilon,
+                         .heads = slots.heads,
+                         .conv_inputs = slots.conv_inputs,
+                         .out = rows_of<Bf16>(out)};
+    run_recurrence(gpu_, rule, shape_->counts.sequences);
+    if (!shape_->has_long_sequences()) return;
+    const std::vector<int32_t>& starts = shape_->first_chunks;
+    for (auto first = starts.begin(); first + 1 != starts.end();) {
+      const auto end = std::upper_bound(first, starts.end(), *first + work_->scan.num_chunks) - 1;
+      prepare_chunks(gpu_, rule, *first, *end - *first, work_->scan);
+      scan_chunks(gpu_, rule, static_cast<int>(first - starts.begin()), static_cast<int>(end - first),
+                  work_->scan);
+      first = end;
+    }
+    finish_long_rows(gpu_, rule, num_rows());
+  }
+
+  void project_add(const Activations& in, const Matrix& weights, Activations& residual) override {
+    const Destination out{Destination::kAddF32, own(residual).memory.get(), own(residual).stride};
+    if (are_few(num_rows())) return project_few_rows(gpu_, rows_of<Bf16>(in), num_rows(), own(weights), out);
+    work_->many_rows.project(rows_of<Bf16>(in), num_rows(), own(weights), out);
+  }
+
+  void feed_forward(const Norm& norm, const FeedForwardWeights& weights, Activations& residual) override {
+    const NormedRows in = normed(residual, norm);
+    if (!are_few(in.num_rows)) return work_->many_rows.feed_forward(in, segments_of(weights));
+    feed_few_rows_forward(gpu_, in, segments_of(weights), work_->many_rows.hidden_scratch());
+  }
+
+  void mix_experts(const Norm& norm, const Activations& scores, const FeedForwardWeights& routed,
+                   const FeedForwardWeights& shared, Activations& residual) override {
+    const NormedRows in = normed(residual, norm);
+    if (are_few(in.num_rows)) {
+      mix_experts_for_few_rows(gpu_, in, config_.feed_forward, rows_of<float>(scores), segments_of(routed),
+                               segments_of(shared), work_->many_rows.hidden_scratch());
+    } else {
+      work_->many_rows.mix_experts(step(), in, rows_of<float>(scores), segments_of(routed),
+                                   segments_of(shared));
+    }
+  }
+
+  void project_logits(const Activations& residual, const Norm& norm, const Matrix& head,
+                      Activations& logits) override {
+    NormedRows in = normed(residual, norm);
+    in.num_rows = shape_->counts.logit_rows;
+    in.picks = step().logit_rows;
+    if (in.num_rows > 0) project(in, head, nullptr, logits);
+  }
+
+  std::vector<float> read(const Activations& activations, int num_rows) override {
+    const CudaActivations& source = own(activations);
+    std::vector<float> values(static_cast<size_t>(num_rows) * source.width);
+    std::vector<Bf16> narrow(source.precision == Precision::kFull ? 0 : values.size());
+    const size_t size = activation_bytes(source.precision);
+    copy_rows(narrow.empty() ? static_cast<void*>(values.data()) : narrow.data(), source.width * size,
+              source.memory.get(), source.stride * size, num_rows);
+    std::ranges::transform(narrow, values.begin(), bf16_to_float);
+    return values;
+  }
+
+  void write(std::span<const float> values, Activations& activations) override {
+    const CudaActivations& target = own(activations);
+    std::vector<Bf16> narrow;
+    if (target.precision != Precision::kFull)
+      std::ranges::transform(values, std::back_inserter(narrow), float_to_bf16);
+    const size_t size = activation_bytes(target.precision);
+    copy_rows(target.memory.get(), target.stride * size,
+              narrow.empty() ? static_cast<const void*>(values.data()) : narrow.data(), target.width * size,
+              values.size() / target.width);
+  }
+
+  void poison(KvCache& cache) override {
+    fill(static_cast<CudaKvCache&>(cache).memory, 0xff, static_cast<CudaKvCache&>(cache).bytes);
+  }
+  void poison(DeltaCache& cache) override {
+    fill(static_cast<CudaDeltaCache&>(cache).memory, 0xff, static_cast<CudaDeltaCache&>(cache).bytes);
+  }
+
+ private:
+  size_t workspace_bytes(const ModelConfig& config, const StepLimits& limits) const {
+    Arena sizes;
+    const Workspace unused(gpu_, config, limits, sizes);
+    return sizes.used_bytes();
+  }
+
+  const DeviceStep& step() const { return work_->steps.device(); }
+  int num_rows() const { return shape_->counts.rows; }
+  bool are_few(int num_rows) const { return are_few_rows(gpu_, num_rows, config_.hidden_size); }
+
+  NormedRows normed(const Activations& residual, const Norm& norm) const {
+    return {rows_of<float>(residual), floats(&norm), config_.norm_epsilon, own(residual).width, num_rows()};
+  }
+
+  void project(const NormedRows& in, const Matrix& weights, const float* bias, const Activations& out) const {
+    const Destination to{
+        own(out).precision == Precision::kFull ? Destination::kStoreF32 : Destination::kStoreBf16,
+        own(out).memory.get(), own(out).stride, bias};
+    if (are_few(in.num_rows)) return project_few_rows(gpu_, in, own(weights), to);
+    work_->many_rows.project(in, own(weights), to);
+  }
+
+  void fill(const DeviceBytes& memory, int byte, size_t bytes) const {
+    check(cudaMemsetAsync(memory.get(), byte, bytes, gpu_.stream), "filling memory");
+  }
+
+  void copy(void* to, const void* from, size_t bytes) const {
+    check(cudaMemcpyAsync(to, from, bytes, cudaMemcpyHostToDevice, gpu_.stream), "loading weights");
+  }
+
+  // Copies as much of each row as the narrower side holds, and waits.
+  void copy_rows(void* to, size_t to_stride, const void* from, size_t from_stride, size_t num_rows) const {
+    check(cudaMemcpy2DAsync(to, to_stride, from, from_stride, std::min(to_stride, from_stride), num_rows,
+                            cudaMemcpyDefault, gpu_.stream),
+          "copying activations");
+    check(cudaStreamSynchronize(gpu_.stream), "running a step");
+  }
+
+  Gpu gpu_ = open_gpu();
+  ModelConfig config_;
+  StepLimits limits_;
+  DeviceBytes workspace_memory_;
+  std::optional<Workspace> work_;
+  std::optional<MatrixLoader> loader_;  // only while weights arrive
+  const StepShape* shape_ = nullptr;    // the current step's, or that of the graph being recorded
+};
+
+}  // namespace
+}  // namespace qwick::cuda
+
+extern "C" [[gnu::visibility("default")]] qwick::Backend* qwick_open_cuda_backend() {
+  return new qwick::cuda::CudaBackend();
+}

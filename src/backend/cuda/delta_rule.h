@@ -1,0 +1,93 @@
+#pragma once
+
+// The gated delta rule with its convolution and gated norm.
+
+#include "backend/cuda/step.h"
+
+namespace qwick::cuda {
+
+// One token of one value head, as step_rules.h describes the ring.
+struct alignas(16) RingEntry {
+  float key[kDeltaHeadSize];
+  float corrected_value[kDeltaHeadSize];
+  float decay;
+};
+
+struct DeltaHead {
+  float state[kDeltaHeadSize][kDeltaHeadSize];  // [value, key]
+  RingEntry ring[kRingTokens];
+};
+
+constexpr size_t delta_bytes_per_slot(const DeltaShape& shape) {
+  return shape.num_value_heads * sizeof(DeltaHead) + sizeof(Bf16) * kConvRingTokens * shape.conv_width();
+}
+
+struct CudaDeltaCache : DeltaCache {
+  DeltaHead* heads = nullptr;   // [slot, value head]
+  Bf16* conv_inputs = nullptr;  // [slot, kConvRingTokens, conv_width]
+  DeviceBytes memory;
+  size_t bytes = 0;
+};
+
+struct DeltaRule {
+  DeltaShape shape;
+  DeviceStep step;
+  Rows<Bf16> projected;
+  const float* conv = nullptr;
+  const float* decay_rate = nullptr;
+  const float* dt_bias = nullptr;
+  const float* norm_gain = nullptr;
+  float epsilon = 0;
+  DeltaHead* heads = nullptr;
+  Bf16* conv_inputs = nullptr;
+  Rows<Bf16> out;
+
+  constexpr DeltaHead& head(int slot, int value_head) const {
+    return heads[slot * shape.num_value_heads + value_head];
+  }
+  constexpr Bf16* conv_input(int slot, int position) const {
+    return conv_inputs +
+           (static_cast<size_t>(slot) * kConvRingTokens + position % kConvRingTokens) * shape.conv_width();
+  }
+};
+
+// The chunked scan's operands. Each is laid out as the scan wants it in shared memory.
+struct ChunkKeys {
+  char queries[kChunkTokens * kDeltaHeadSize * sizeof(Bf16)];  // swizzled tiles
+  char keys[kChunkTokens * kDeltaHeadSize * sizeof(Bf16)];
+};
+
+struct ChunkMixing {
+  // The 16 x 16 blocks of a lower-triangular matrix, row by row.
+  static constexpr int kBlocks = 10;
+  static constexpr int block(int row, int column) { return row * (row + 1) / 2 + column; }
+
+  // The inverse of (I + strictly-lower(beta K K^T . D)), times beta; as [half of the rows, column, 8 rows].
+  uint4 solver[kBlocks][32];
+  uint4 attention[kBlocks][32];  // Q K^T . D, as each lane's operand
+  float decay_from_start[kChunkTokens];
+  float decay_to_end[kChunkTokens];
+};
+
+struct ChunkValues {
+  Bf16 values[kDeltaHeadSize / 16][kChunkTokens][16];
+};
+
+struct ScanScratch {
+  int num_chunks = 0;
+  ChunkKeys* keys = nullptr;      // [chunk, key head]
+  ChunkMixing* mixing = nullptr;  // [chunk, value head]
+  ChunkValues* values = nullptr;  // [chunk, value head]
+};
+
+// Runs the short sequences. For long ones it only folds what their rings hold into their states.
+void run_recurrence(const Gpu& gpu, const DeltaRule& rule, int num_sequences);
+
+// The long sequences' three stages. The first two take consecutive chunks that fit the scratch.
+void prepare_chunks(const Gpu& gpu, const DeltaRule& rule, int first_chunk, int num_chunks,
+                    const ScanScratch& scratch);
+void scan_chunks(const Gpu& gpu, const DeltaRule& rule, int first_long_sequence, int num_long_sequences,
+                 const ScanScratch& scratch);
+void finish_long_rows(const Gpu& gpu, const DeltaRule& rule, int num_rows);
+
+}  // namespace qwick::cuda

@@ -1,0 +1,182 @@
+// The part of the chunked delta rule that must go chunk by chunk. Values do not mix, so a warp carries 16 of
+// a head's values through the whole sequence on its own. Everything is transposed, with values down the rows:
+// each product's result is then the next one's operand, and never leaves the registers.
+
+#include "backend/cuda/delta_parts.cuh"
+
+namespace qwick::cuda {
+namespace {
+
+constexpr int kScanWarps = 2;
+constexpr int kFetchWarps = 2;
+constexpr int kThreads = (kScanWarps + kFetchWarps) * kWarpSize;
+constexpr int kBlocksAHead = kDeltaHeadSize / (16 * kScanWarps);
+constexpr int kRowBytes = kDeltaHeadSize * sizeof(Bf16);
+constexpr int kTokenBlocks = kChunkTokens / 16;
+constexpr int kKeyBlocks = kDeltaHeadSize / 16;
+
+struct Stage {
+  ChunkKeys keys;
+  ChunkMixing mixing;
+  Bf16 values[kScanWarps][kChunkTokens][16];
+};
+
+using State = float[kDeltaHeadSize / 8][4];  // [value, key]
+using ByToken = float[kChunkTokens / 8][4];  // [value, token]
+
+__device__ void scale_by_token(ByToken& sums, const float* factors) {
+#pragma unroll
+  for (int fragment = 0; fragment < kChunkTokens / 8; ++fragment) {
+    const float2 pair = load_as<float2>(factors + 8 * fragment + 2 * (lane_index() % 4));
+#pragma unroll
+    for (int i = 0; i < 4; ++i) sums[fragment][i] *= i % 2 == 0 ? pair.x : pair.y;
+  }
+}
+
+__device__ void scan_chunk(const Stage& stage, int warp, State& state, ByToken& output) {
+  const int lane = lane_index();
+  ByToken recalled = {};
+#pragma unroll
+  for (int k = 0; k < kKeyBlocks; ++k) {
+    const uint4 operand = as_operand(state, k);
+#pragma unroll
+    for (int block = 0; block < kTokenBlocks; ++block) {
+      mma_block(recalled, block, operand, load_b<kRowBytes>(stage.keys.keys, block, k));
+      mma_block(output, block, operand, load_b<kRowBytes>(stage.keys.queries, block, k));
+    }
+  }
+  scale_by_token(recalled, stage.mixing.decay_from_start);
+  scale_by_token(output, stage.mixing.decay_from_start);
+
+  ByToken corrected = {};
+#pragma unroll
+  for (int k = 0; k < kTokenBlocks; ++k) {
+    const uint4 values =
+        load_matrices_transposed(&stage.values[warp][16 * k + lane % 8 + lane / 16 * 8][lane / 8 % 2 * 8]);
+    const auto less = [](uint32_t pair, const float* known) {
+      return pack_bf16(unpack_bf16(pair).x - known[0], unpack_bf16(pair).y - known[1]);
+    };
+    const uint4 errors{less(values.x, recalled[2 * k]), less(values.y, recalled[2 * k] + 2),
+                       less(values.z, recalled[2 * k + 1]), less(values.w, recalled[2 * k + 1] + 2)};
+#pragma unroll
+    for (int block = k; block < kTokenBlocks; ++block) {
+      mma_block(corrected, block, errors,
+                load_matrices_transposed(&stage.mixing.solver[ChunkMixing::block(block, k)][lane]));
+    }
+  }
+#pragma unroll
+  for (int k = 0; k < kTokenBlocks; ++k) {
+    const uint4 operand = as_operand(corrected, k);
+#pragma unroll
+    for (int block = k; block < kTokenBlocks; ++block) {
+      mma_block(output, block, operand, stage.mixing.attention[ChunkMixing::block(block, k)][lane]);
+    }
+  }
+
+  scale_by_token(corrected, stage.mixing.decay_to_end);
+  const float decay = stage.mixing.decay_from_start[kChunkTokens - 1];
+#pragma unroll
+  for (auto& four : state) {
+#pragma unroll
+    for (float& value : four) value *= decay;
+  }
+#pragma unroll
+  for (int k = 0; k < kTokenBlocks; ++k) {
+    const uint4 operand = as_operand(corrected, k);
+#pragma unroll
+    for (int block = 0; block < kKeyBlocks; ++block) {
+      mma_block(state, block, operand, load_b_transposed<kRowBytes>(stage.keys.keys, k, block));
+    }
+  }
+}
+
+template <int kBytes>
+__device__ void fetch(void* shared, const void* global) {
+  constexpr int kPassBytes = kFetchWarps * kWarpSize * 16;
+  const int own = (threadIdx.x - kScanWarps * kWarpSize) * 16;
+#pragma unroll
+  for (int at = 0; at < kBytes; at += kPassBytes) {
+    if (at + kPassBytes <= kBytes || at + own < kBytes) {
+      copy_async_16(static_cast<char*>(shared) + at + own, static_cast<const char*>(global) + at + own);
+    }
+  }
+}
+
+__global__ void __launch_bounds__(kThreads)
+    scan_kernel(const __grid_constant__ DeltaRule rule, int first_long_sequence, ScanScratch scratch) {
+  extern __shared__ __align__(128) char memory[];
+  auto* stages = reinterpret_cast<Stage*>(memory);
+  release_successor();
+  const DeltaShape& shape = rule.shape;
+  const int head = blockIdx.x / kBlocksAHead;
+  const int first_block = blockIdx.x % kBlocksAHead * kScanWarps;  // of 16 values
+  const int first_chunk = rule.step.first_chunks[first_long_sequence + blockIdx.y];
+  const ResolvedSequence sequence = rule.step.sequences[rule.step.chunks[first_chunk].sequence];
+  const int num_chunks = ceil_div(sequence.num_rows, kChunkTokens);
+  const int first_in_scratch = first_chunk - rule.step.first_chunks[first_long_sequence];
+  const int warp = warp_index();
+  const int lane = lane_index();
+  const bool fetches = warp >= kScanWarps;
+  const int first_value = 16 * (first_block + warp);
+  wait_for_predecessor();
+
+  const auto request = [&](int chunk) {
+    Stage& stage = stages[chunk % 2];
+    const int index = first_in_scratch + chunk;
+    fetch<sizeof(ChunkKeys)>(&stage.keys,
+                             scratch.keys + index * shape.num_key_heads + shape.key_head_of(head));
+    fetch<sizeof(ChunkMixing)>(&stage.mixing, scratch.mixing + index * shape.num_value_heads + head);
+    fetch<sizeof(stage.values)>(stage.values,
+                                scratch.values[index * shape.num_value_heads + head].values[first_block]);
+    commit_copies();
+    wait_for_copies<0>();
+  };
+  State state = {};
+  const auto for_each_pair = [&](auto visit) {
+    auto& cached = rule.head(sequence.slot, head).state;
+#pragma unroll
+    for (int i = 0; i < kDeltaHeadSize / 4; ++i) {
+      visit(state[i / 2] + i % 2 * 2,
+            &cached[first_value + lane / 4 + i % 2 * 8][i / 2 * 8 + 2 * (lane % 4)]);
+    }
+  };
+  if (fetches) {
+    request(0);
+  } else if (sequence.position > 0) {
+    for_each_pair([](float* own, const float* cached) {
+      const float2 pair = load_as<float2>(cached);
+      own[0] = pair.x;
+      own[1] = pair.y;
+    });
+  }
+
+  for (int chunk = 0; chunk < num_chunks; ++chunk) {
+    __syncthreads();
+    if (fetches) {
+      if (chunk + 1 < num_chunks) request(chunk + 1);
+      continue;
+    }
+    ByToken output = {};
+    scan_chunk(stages[chunk % 2], warp, state, output);
+#pragma unroll
+    for (int i = 0; i < kChunkTokens / 4; ++i) {
+      const float* pair = output[i / 2] + i % 2 * 2;
+      const uint32_t by_value = transpose_matrix(pack_bf16(pair[0], pair[1]));
+      const int token = chunk * kChunkTokens + i / 2 * 8 + lane / 4;
+      const int column = head * kDeltaHeadSize + first_value + i % 2 * 8 + 2 * (lane % 4);
+      if (token < sequence.num_rows) store_as(rule.out[sequence.first_row + token] + column, by_value);
+    }
+  }
+  if (!fetches)
+    for_each_pair([](const float* own, float* cached) { store_as(cached, float2{own[0], own[1]}); });
+}
+
+}  // namespace
+
+void scan_chunks(const Gpu& gpu, const DeltaRule& rule, int first_long_sequence, int num_long_sequences,
+                 const ScanScratch& scratch) {
+  const dim3 grid(rule.shape.num_value_heads * kBlocksAHead, num_long_sequences);
+  launch<scan_kernel>(gpu, {grid, kThreads, 2 * sizeof(Stage)}, rule, first_long_sequence, scratch);
+}
+
+}  // namespace qwick::cuda

@@ -1,0 +1,27 @@
+#pragma once
+
+// Products for steps of a few rows, where streaming the weights is all that counts. Each is one kernel, with
+// its norm and what follows fused in.
+
+#include "backend/cuda/product_io.h"
+
+namespace qwick::cuda {
+
+constexpr int kFewRows = 8;
+
+// Whether these products can take so many rows of this width as a normed input.
+bool are_few_rows(const Gpu& gpu, int num_rows, int width);
+
+void project_few_rows(const Gpu& gpu, const NormedRows& in, const CudaMatrix& weights,
+                      const Destination& out);
+void project_few_rows(const Gpu& gpu, Rows<Bf16> in, int num_rows, const CudaMatrix& weights,
+                      const Destination& out);
+
+// These add to `in.residual`. `hidden` is scratch for the values between the two products.
+void feed_few_rows_forward(const Gpu& gpu, const NormedRows& in, const FeedForwardSegments& weights,
+                           Bf16* hidden);
+void mix_experts_for_few_rows(const Gpu& gpu, const NormedRows& in, const FeedForwardShape& shape,
+                              Rows<float> scores, const FeedForwardSegments& routed,
+                              const FeedForwardSegments& shared, Bf16* hidden);
+
+}  // namespace qwick::cuda

@@ -1,0 +1,161 @@
+#pragma once
+
+// Hopper's barriers, copy engine and warpgroup products. Kernels that use them are empty on other targets.
+
+#include <cuda.h>
+
+#include "backend/cuda/mma.cuh"
+
+#if !defined(__CUDA_ARCH__) || defined(__CUDA_ARCH_FEAT_SM90_ALL)
+#define QWICK_HOPPER 1
+#endif
+
+namespace qwick::cuda {
+
+constexpr int kWarpgroupSize = 128;
+
+// A barrier in shared memory. Its phase flips once `count` threads have arrived and all expected bytes are
+// in.
+class Barrier {
+ public:
+  __device__ void init(int count) {
+    asm volatile("mbarrier.init.shared.b64 [%0], %1;" ::"r"(address()), "r"(count) : "memory");
+  }
+  __device__ void arrive() {
+    asm volatile("mbarrier.arrive.shared.b64 _, [%0];" ::"r"(address()) : "memory");
+  }
+  __device__ void arrive_expecting(int bytes) {
+    asm volatile("mbarrier.arrive.expect_tx.shared.b64 _, [%0], %1;" ::"r"(address()), "r"(bytes) : "memory");
+  }
+  // Arrives when this thread's cp.async copies so far have landed.
+  __device__ void arrive_after_copies() {
+    asm volatile("cp.async.mbarrier.arrive.noinc.shared.b64 [%0];" ::"r"(address()) : "memory");
+  }
+  // Waits for the phase of this parity to end. On a new barrier, parity 1 has.
+  __device__ void wait(int parity) {
+    asm volatile(
+        "{\n.reg .pred done;\nagain:\nmbarrier.try_wait.parity.shared.b64 done, [%0], %1;\n@!done bra "
+        "again;\n}" ::"r"(address()),
+        "r"(parity)
+        : "memory");
+  }
+  __device__ uint32_t address() const { return shared_address(&state_); }
+
+ private:
+  uint64_t state_;
+};
+
+// A place in a ring of kStages buffers.
+template <int kStages>
+struct StageCursor {
+  int index = 0;
+  int parity = 0;
+
+  __device__ void advance() {
+    if (++index == kStages) {
+      index = 0;
+      parity ^= 1;
+    }
+  }
+};
+
+// Orders ordinary writes to shared memory before reads by the tensor cores or the copy engine.
+__device__ inline void fence_async_proxy() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+
+// Copies the map's box at (byte column, row) into a swizzled tile.
+__device__ inline void copy_box(void* shared, const CUtensorMap& map, int byte_column, int row,
+                                Barrier& landed) {
+  asm volatile(
+      "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%2, %3}], "
+      "[%4];" ::"r"(shared_address(shared)),
+      "l"(&map), "r"(byte_column), "r"(row), "r"(landed.address())
+      : "memory");
+}
+
+__device__ inline void sync_warpgroup(int warpgroup) {
+  asm volatile("bar.sync %0, %1;" ::"r"(warpgroup + 1), "n"(kWarpgroupSize) : "memory");
+}
+
+template <int kRegisters>
+__device__ void shrink_registers() {
+  asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(kRegisters));
+}
+
+template <int kRegisters>
+__device__ void grow_registers() {
+  asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(kRegisters));
+}
+
+// Describes a swizzled tile of 128-byte rows, on a 1,024-byte boundary. Adding n moves it by 16 n bytes.
+__device__ inline uint64_t describe_tile(const void* tile) {
+  return (shared_address(tile) >> 4 & 0x3fff) | 1ULL << 16 | 64ULL << 32 | 1ULL << 62;
+}
+
+__device__ inline void begin_products() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
+__device__ inline void commit_products() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
+
+template <int kPending>
+__device__ void wait_for_products() {
+  asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(kPending) : "memory");
+}
+
+// Keeps the compiler from moving uses of `sums` across the start or the end of products that write them.
+template <int kFragments>
+__device__ void pin(float (&sums)[kFragments][4]) {
+#pragma unroll
+  for (auto& fragment : sums) {
+    asm volatile("" : "+f"(fragment[0]), "+f"(fragment[1]), "+f"(fragment[2]), "+f"(fragment[3])::"memory");
+  }
+}
+
+#define QWICK_SUMS_1(i) "+f"(sums[i][0]), "+f"(sums[i][1]), "+f"(sums[i][2]), "+f"(sums[i][3])
+#define QWICK_SUMS_4(i) QWICK_SUMS_1(i), QWICK_SUMS_1(i + 1), QWICK_SUMS_1(i + 2), QWICK_SUMS_1(i + 3)
+#define QWICK_SUMS_8(i) QWICK_SUMS_4(i), QWICK_SUMS_4(i + 4)
+#define QWICK_SUMS_16(i) QWICK_SUMS_8(i), QWICK_SUMS_8(i + 8)
+#define QWICK_NAMES_4 "%0,%1,%2,%3,%4,%5,%6,%7,%8,%9,%10,%11,%12,%13,%14,%15"
+#define QWICK_NAMES_8 QWICK_NAMES_4 ",%16,%17,%18,%19,%20,%21,%22,%23,%24,%25,%26,%27,%28,%29,%30,%31"
+#define QWICK_NAMES_16                                                   \
+  QWICK_NAMES_8                                                          \
+      ",%32,%33,%34,%35,%36,%37,%38,%39,%40,%41,%42,%43,%44,%45,%46,%47" \
+      ",%48,%49,%50,%51,%52,%53,%54,%55,%56,%57,%58,%59,%60,%61,%62,%63"
+
+// sums (64 x 8 kFragments) = a * b^T, plus what they held if `accumulates`, over 32 bytes of each row. Warp w
+// of the warpgroup holds rows 16 w to 16 w + 15, as fragments.
+template <WeightFormat kFormat, int kFragments>
+__device__ void warpgroup_mma(float (&sums)[kFragments][4], uint64_t a, uint64_t b, bool accumulates) {
+#define QWICK_WGMMA(fragments, n, operands, flag, types, layouts)                                         \
+  asm volatile("{\n.reg .pred p;\nsetp.ne.b32 p, " flag ", 0;\nwgmma.mma_async.sync.aligned.m64n" n types \
+               " {" QWICK_NAMES_##fragments "}, " operands ", p, 1, 1" layouts ";\n}"                     \
+               : QWICK_SUMS_##fragments(0)                                                                \
+               : "l"(a), "l"(b), "r"(static_cast<int>(accumulates)))
+#define QWICK_WGMMA_ANY_WIDTH(types, layouts)                  \
+  if constexpr (kFragments == 4) {                             \
+    QWICK_WGMMA(4, "32", "%16, %17", "%18", types, layouts);   \
+  } else if constexpr (kFragments == 8) {                      \
+    QWICK_WGMMA(8, "64", "%32, %33", "%34", types, layouts);   \
+  } else {                                                     \
+    static_assert(kFragments == 16);                           \
+    QWICK_WGMMA(16, "128", "%64, %65", "%66", types, layouts); \
+  }
+  if constexpr (kFormat == WeightFormat::kFp8Block) {
+    QWICK_WGMMA_ANY_WIDTH("k32.f32.e4m3.e4m3", "")
+  } else if constexpr (kFormat == WeightFormat::kF16) {
+    QWICK_WGMMA_ANY_WIDTH("k16.f32.f16.f16", ", 0, 0")
+  } else {
+    QWICK_WGMMA_ANY_WIDTH("k16.f32.bf16.bf16", ", 0, 0")
+  }
+#undef QWICK_WGMMA_ANY_WIDTH
+#undef QWICK_WGMMA
+}
+
+// Fragments [first, first + 8) of `sums` += a * b, in BF16, where `a` is 64 x 16 in registers and `b` is 16
+// x 64.
+template <int kFragments>
+__device__ void warpgroup_mma_transposed(float (&sums)[kFragments][4], int first, uint4 a, uint64_t b) {
+  asm volatile("wgmma.mma_async.sync.aligned.m64n64k16.f32.bf16.bf16 {" QWICK_NAMES_8
+               "}, {%32, %33, %34, %35}, %36, 1, 1, 1, 1;"
+               : QWICK_SUMS_8(first)
+               : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "l"(b));
+}
+
+}  // namespace qwick::cuda

@@ -1,0 +1,38 @@
+#pragma once
+
+// What products of any size read and write.
+
+#include "backend/cuda/matrix.h"
+
+namespace qwick::cuda {
+
+struct NormedRows {
+  Rows<float> residual;
+  const float* gain = nullptr;
+  float epsilon = 0;
+  int width = 0;
+  int num_rows = 0;
+  const LogitRow* picks = nullptr;  // if set, row i is residual[picks[i].row]
+
+  constexpr const float* row(int index) const {
+    return residual[picks != nullptr ? picks[index].row : index];
+  }
+};
+
+struct Destination {
+  enum Kind { kStoreBf16, kStoreF32, kAddF32 };
+
+  Kind kind = kStoreBf16;
+  void* values = nullptr;
+  int stride = 0;
+  const float* bias = nullptr;
+};
+
+// The gate and the up projection have the same format.
+struct FeedForwardSegments {
+  const Segment& gate;
+  const Segment& up;
+  const Segment& down;
+};
+
+}  // namespace qwick::cuda

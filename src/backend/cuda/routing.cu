@@ -1,0 +1,110 @@
+#include <cub/block/block_scan.cuh>
+
+#include "backend/cuda/choose_experts.cuh"
+#include "backend/cuda/routing.h"
+
+namespace qwick::cuda {
+namespace {
+
+constexpr int kChooseWarps = 4;
+
+// The order of an expert's pairs varies from run to run, but no row's result depends on its place.
+__global__ void choose_kernel(const StepCounts* counts, FeedForwardShape shape, Rows<float> scores,
+                              Routing routing) {
+  release_successor();
+  const int row = blockIdx.x * kChooseWarps + warp_index();
+  const int num_rows = counts->rows;
+  wait_for_predecessor();
+  if (row >= num_rows) return;
+  RouterScores own;
+  own.load(scores[row], shape.num_experts);
+  const Choice choice = own.choose(shape);
+  const int lane = lane_index();
+  if (lane > shape.num_chosen) return;
+  const int place = lane < shape.num_chosen
+                        ? atomicAdd(routing.expert_counts + choice.expert * kExpertCountStride, 1)
+                        : row;
+  routing.pairs[row][lane] = {choice.expert, place, choice.weight};
+}
+
+// Every block repeats the sums over experts, then places its share of the pairs.
+__global__ void __launch_bounds__(kMaxExperts) place_kernel(const StepCounts* counts, FeedForwardShape shape,
+                                                            int first_row, int tile_rows, Routing routing) {
+  using Scan = cub::BlockScan<int64_t, kMaxExperts, cub::BLOCK_SCAN_WARP_SCANS>;
+  __shared__ Scan::TempStorage storage;
+  __shared__ int first_rows[kMaxExperts];
+  release_successor();
+  const int index = blockIdx.x * kMaxExperts + threadIdx.x;
+  const int row = index / shape.num_chosen;
+  const bool has_pair = row < counts->rows;
+  wait_for_predecessor();
+  RoutedPair* own = routing.pairs[row] + index % shape.num_chosen;
+  const RoutedPair pair = has_pair ? *own : RoutedPair{};
+
+  const int expert = threadIdx.x;
+  const int count = expert < shape.num_experts ? routing.expert_counts[expert * kExpertCountStride] : 0;
+  const int num_tiles = ceil_div(count, tile_rows);
+  int64_t before = 0;  // tiles in the upper half, rows in the lower
+  Scan(storage).ExclusiveSum(static_cast<int64_t>(num_tiles) << 32 | count, before);
+  const int first_tile = before >> 32;
+  first_rows[expert] = first_row + static_cast<int32_t>(before);
+  for (int i = blockIdx.x; i < num_tiles; i += gridDim.x) {
+    routing.tiles[first_tile + i] = {expert, first_rows[expert] + i * tile_rows,
+                                     min(tile_rows, count - i * tile_rows)};
+  }
+  if (index == kMaxExperts - 1) *routing.num_tiles = first_tile + num_tiles;
+  __syncthreads();
+  if (!has_pair) return;
+  own->place = first_rows[pair.expert] + pair.place;
+  routing.sources[first_rows[pair.expert] + pair.place] = row;
+}
+
+constexpr int kSumThreads = 256;
+
+__global__ void sum_kernel(const StepCounts* counts, int width, Rows<Bf16> results, Routing routing,
+                           Rows<float> residual) {
+  __shared__ RoutedPair pairs[kMaxChosenExperts + 1];
+  release_successor();
+  const int row = blockIdx.x;
+  const int num_rows = counts->rows;
+  wait_for_predecessor();
+  if (row >= num_rows) return;
+  if (row == 0) {
+    for (int expert = threadIdx.x; expert < kMaxExperts; expert += kSumThreads) {
+      routing.expert_counts[expert * kExpertCountStride] = 0;
+    }
+  }
+  const int num_pairs = routing.pairs.stride;
+  if (threadIdx.x < num_pairs) pairs[threadIdx.x] = routing.pairs[row][threadIdx.x];
+  __syncthreads();
+  for (int column = 8 * threadIdx.x; column < width; column += 8 * kSumThreads) {
+    auto* out = reinterpret_cast<float4*>(residual[row] + column);
+    float4 low = out[0];
+    float4 high = out[1];
+#pragma unroll 3
+    for (int i = 0; i < num_pairs; ++i) {
+      const uint4 eight = __ldcs(reinterpret_cast<const uint4*>(results[pairs[i].place] + column));
+      low = low + unpack_bf16(uint2{eight.x, eight.y}) * pairs[i].weight;
+      high = high + unpack_bf16(uint2{eight.z, eight.w}) * pairs[i].weight;
+    }
+    out[0] = low;
+    out[1] = high;
+  }
+}
+
+}  // namespace
+
+void sort_by_expert(const Gpu& gpu, const DeviceStep& step, int num_rows, const FeedForwardShape& shape,
+                    Rows<float> scores, const Routing& routing) {
+  launch<choose_kernel>(gpu, {dim3(ceil_div(num_rows, kChooseWarps)), kChooseWarps * kWarpSize}, step.counts,
+                        shape, scores, routing);
+  launch<place_kernel>(gpu, {dim3(ceil_div(num_rows * shape.num_chosen, kMaxExperts)), kMaxExperts},
+                       step.counts, shape, num_rows, most_tile_rows(gpu), routing);
+}
+
+void add_expert_results(const Gpu& gpu, const DeviceStep& step, int num_rows, int width, Rows<Bf16> results,
+                        const Routing& routing, Rows<float> residual) {
+  launch<sum_kernel>(gpu, {dim3(num_rows), kSumThreads}, step.counts, width, results, routing, residual);
+}
+
+}  // namespace qwick::cuda

@@ -1,0 +1,74 @@
+#include "backend/cuda/kernel.cuh"
+#include "backend/cuda/step.h"
+
+namespace qwick::cuda {
+namespace {
+
+// Block 0 resolves the step. Each other block copies one list, so that the trips to host memory overlap.
+__global__ void __launch_bounds__(1024)
+    resolve_kernel(const __grid_constant__ PinnedPlan plan, DeviceStep step) {
+  if (blockIdx.x > 0) {
+    const PinnedPlan::Copy& copy = plan.copies[blockIdx.x - 1];
+    for (int i = threadIdx.x; i < copy.num_words; i += blockDim.x) copy.to[i] = copy.from[i];
+    return;
+  }
+  const PlannedRow first_row = threadIdx.x < plan.counts.rows ? plan.rows[threadIdx.x] : PlannedRow{};
+  if (threadIdx.x == 0) *step.counts = plan.counts;
+  for (int i = blockDim.x - 1 - threadIdx.x; i < plan.num_pages; i += blockDim.x) {
+    const PageAssignment assignment = plan.pages[i];
+    step.page_table[assignment.slot][assignment.index] = assignment.page;
+  }
+  for (int i = threadIdx.x; i < plan.counts.sequences; i += blockDim.x) {
+    const StepSequence sequence = plan.sequences[i];
+    step.sequences[i] = advance(sequence, step.cursors[sequence.slot]);
+  }
+  __syncthreads();
+  for (int i = threadIdx.x; i < plan.counts.rows; i += blockDim.x) {
+    const PlannedRow row = i == threadIdx.x ? first_row : plan.rows[i];
+    const ResolvedSequence sequence = step.sequences[row.sequence];
+    const int position = sequence.position + i - sequence.first_row;
+    step.rows[i] = {row.token == kLastSampled ? step.cursors[sequence.slot].last_sampled : row.token,
+                    row.sequence, position, step.page_table[sequence.slot][position / kPageTokens]};
+  }
+}
+
+__device__ float4 load_four(const Weights& table, int row, int column) {
+  if (table.format == WeightFormat::kFp8Block) {
+    const uchar4 bits = load_as<uchar4>(table.at(row, 0) + column);
+    return float4{fp8_to_float(bits.x), fp8_to_float(bits.y), fp8_to_float(bits.z), fp8_to_float(bits.w)} *
+           *table.scale_at(row, column / kFp8Block);
+  }
+  const uint2 bits = load_as<uint2>(table.at(row, 0) + 2 * column);
+  if (table.format == WeightFormat::kBf16) return unpack_bf16(bits);
+  return {f16_to_float(bits.x), f16_to_float(bits.x >> 16), f16_to_float(bits.y), f16_to_float(bits.y >> 16)};
+}
+
+__global__ void embed_kernel(DeviceStep step, Weights table, Rotations rotations, Rows<float> residual) {
+  release_successor();
+  const int index = blockIdx.x;
+  const ResolvedRow row = index < step.counts->rows ? step.rows[index] : ResolvedRow{};
+  for (int column = 4 * threadIdx.x; column < table.columns(); column += 4 * blockDim.x) {
+    store_as(residual[index] + column, load_four(table, row.token, column));
+  }
+  for (int pair = threadIdx.x; pair < rotations.turns.stride; pair += blockDim.x) {
+    float2 turn;
+    sincosf(static_cast<float>(row.position) * rotations.frequencies[pair], &turn.y, &turn.x);
+    rotations.turns[index][pair] = turn;
+  }
+}
+
+}  // namespace
+
+void resolve_step(const Gpu& gpu, const PinnedPlan& plan, const DeviceStep& step) {
+  launch<resolve_kernel>(gpu, {.grid = dim3(1 + PinnedPlan::kNumCopies), .threads = 1024, .overlaps = false},
+                         plan, step);
+}
+
+void embed_rows(const Gpu& gpu, const DeviceStep& step, int num_rows, const Weights& table,
+                const Rotations& rotations, Rows<float> residual) {
+  // It does not overlap the resolving kernel, so later kernels may read the step before they wait.
+  launch<embed_kernel>(gpu, {.grid = dim3(num_rows), .threads = 512, .overlaps = false}, step, table,
+                       rotations, residual);
+}
+
+}  // namespace qwick::cuda

@@ -1,0 +1,114 @@
+#pragma once
+
+// The current step, on the card and as the host knows it.
+
+#include <span>
+#include <vector>
+
+#include "backend/cuda/gpu.h"
+#include "backend/cuda/matrix.h"
+#include "backend/step_rules.h"
+
+namespace qwick::cuda {
+
+struct PlannedRow {
+  TokenId token = 0;
+  int32_t sequence = 0;
+};
+
+struct ResolvedRow {
+  TokenId token = 0;
+  int32_t sequence = 0;
+  int32_t position = 0;
+  int32_t page = 0;
+};
+
+// One block's share of attention, for each KV head. A sequence's queries are numbered by row, then by head
+// within the KV head's group.
+struct AttentionTile {
+  int32_t sequence = 0;
+  int32_t first_query = 0;
+  int32_t first_key = 0;
+  int32_t end_key = 0;
+  int32_t first_partial = 0;  // where the sequence's first row goes, if its keys are split; else -1
+};
+
+// A row whose keys were split among tiles.
+struct SplitRow {
+  int32_t row = 0;
+  int32_t first_partial = 0;
+  int32_t partial_stride = 0;
+  int32_t num_splits = 0;
+};
+
+struct StepCounts {
+  int32_t rows = 0;
+  int32_t sequences = 0;
+  int32_t logit_rows = 0;
+  int32_t short_tiles = 0;
+  int32_t split_rows = 0;
+};
+
+constexpr int kChunkTokens = 64;
+
+// Part of a long sequence, for the delta rule's chunked scan.
+struct ScanChunk {
+  int32_t sequence = 0;
+  int32_t first_token = 0;  // within the sequence's rows
+};
+
+// These arrays never move, so recorded graphs can name them. None changes during the step's operations.
+struct DeviceStep {
+  StepCounts* counts = nullptr;
+  ResolvedSequence* sequences = nullptr;
+  ResolvedRow* rows = nullptr;
+  LogitRow* logit_rows = nullptr;
+  AttentionTile* short_tiles = nullptr;
+  AttentionTile* long_tiles = nullptr;
+  SplitRow* split_rows = nullptr;
+  ScanChunk* chunks = nullptr;
+  int32_t* first_chunks = nullptr;  // of each long sequence
+  SlotCursor* cursors = nullptr;
+  Rows<int32_t> page_table;  // [slot, index]
+};
+
+// What launches are sized by. In a recorded graph these are upper bounds, and kernels read the true counts.
+struct StepShape {
+  StepCounts counts;
+  int long_tiles = 0;
+  std::vector<int32_t> first_chunks;  // of each long sequence, and then the number of chunks
+
+  bool has_long_sequences() const { return first_chunks.size() > 1; }
+};
+
+// A step's plan in pinned host memory, where the resolving kernel reads it.
+struct PinnedPlan {
+  struct Copy {
+    const int32_t* from = nullptr;
+    int32_t* to = nullptr;
+    int num_words = 0;
+  };
+  static constexpr int kNumCopies = 6;
+
+  StepCounts counts;
+  int num_pages = 0;
+  const StepSequence* sequences = nullptr;
+  const PlannedRow* rows = nullptr;
+  const PageAssignment* pages = nullptr;
+  Copy copies[kNumCopies];  // lists that go to the card as they are
+};
+
+// Updates the page table, looks up each sequence's cursor and advances it.
+void resolve_step(const Gpu& gpu, const PinnedPlan& plan, const DeviceStep& step);
+
+// The cosine and sine of each row's angles: [row, rotary_size / 2].
+struct Rotations {
+  const float* frequencies = nullptr;
+  Rows<float2> turns;
+};
+
+// Looks up the rows' embeddings, and works out their rotations once for all layers.
+void embed_rows(const Gpu& gpu, const DeviceStep& step, int num_rows, const Weights& table,
+                const Rotations& rotations, Rows<float> residual);
+
+}  // namespace qwick::cuda

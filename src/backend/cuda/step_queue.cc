@@ -1,0 +1,129 @@
+#include "backend/cuda/step_queue.h"
+
+#include <algorithm>
+
+#include "base/error.h"
+
+namespace qwick::cuda {
+
+StepQueue::StepQueue(const Gpu& gpu, const ModelConfig& config, const StepLimits& limits, Arena& arena)
+    : gpu_(gpu), limits_(limits), attention_(gpu, config.attention) {
+  sampler_.vocab_size = config.vocab_size;
+  if (sampler_.num_groups() > kMostTokenGroups) {
+    throw Error("the vocabulary has {} tokens, and the GPU takes at most {}", config.vocab_size,
+                kMostTokenGroups * kTokenGroup);
+  }
+  const size_t slots = limits.num_slots;
+  const size_t logit_rows = limits.max_logit_rows;
+  const int num_pages = ceil_div(limits.max_length, kPageTokens);
+  sampler_.step = {.counts = arena.take<StepCounts>(1),
+                   .sequences = arena.take<ResolvedSequence>(slots),
+                   .rows = arena.take<ResolvedRow>(limits.max_rows),
+                   .logit_rows = arena.take<LogitRow>(logit_rows),
+                   .short_tiles = arena.take<AttentionTile>(attention_.most_short_tiles(limits.max_rows)),
+                   .long_tiles = arena.take<AttentionTile>(attention_.most_long_tiles(limits.max_rows)),
+                   .split_rows = arena.take<SplitRow>(limits.max_rows),
+                   .chunks = arena.take<ScanChunk>(limits.max_rows / kChunkTokens + slots),
+                   .first_chunks = arena.take<int32_t>(slots + 1),
+                   .cursors = arena.take<SlotCursor>(slots),
+                   .page_table = {arena.take<int32_t>(slots * num_pages), num_pages}};
+  const int padded_vocab = round_up(config.vocab_size, 8);
+  sampler_.group_largest = {arena.take<float>(logit_rows * sampler_.num_groups()), sampler_.num_groups()};
+  sampler_.token_counts = {arena.take<TokenCount>(slots * padded_vocab), padded_vocab};
+  sampler_.log_sums = arena.take<float>(logit_rows);
+
+  const size_t partial_heads =
+      static_cast<size_t>(attention_.most_partial_rows()) * config.attention.num_heads;
+  partials_ = {arena.take<float>(partial_heads * config.attention.head_size),
+               arena.take<float>(partial_heads)};
+}
+
+StepShape StepQueue::covering_shape(int num_rows) const {
+  return {.counts = {.rows = num_rows,
+                     .sequences = std::min(num_rows, limits_.num_slots),
+                     .logit_rows = std::min(num_rows, limits_.max_logit_rows),
+                     .short_tiles = attention_.most_short_tiles(num_rows),
+                     .split_rows = num_rows}};
+}
+
+void StepQueue::make_lists(const StepPlan& plan) {
+  attention_.plan(plan.sequences);
+  rows_.clear();
+  chunks_.clear();
+  shape_.first_chunks.assign(1, 0);
+  for (int index = 0; index < std::ssize(plan.sequences); ++index) {
+    const StepSequence& sequence = plan.sequences[index];
+    for (int i = 0; i < sequence.num_rows; ++i) rows_.push_back({plan.tokens[sequence.first_row + i], index});
+    if (sequence.num_rows <= kMaxShortRows) continue;
+    for (int token = 0; token < sequence.num_rows; token += kChunkTokens) chunks_.push_back({index, token});
+    shape_.first_chunks.push_back(static_cast<int32_t>(chunks_.size()));
+  }
+  const auto count = [](const auto& list) { return static_cast<int32_t>(list.size()); };
+  shape_.counts = {count(rows_), count(plan.sequences), count(plan.logit_rows),
+                   count(attention_.short_tiles()), count(attention_.split_rows())};
+  shape_.long_tiles = count(attention_.long_tiles());
+  wants_logprobs_ =
+      std::ranges::any_of(plan.logit_rows, [](const LogitRow& row) { return row.num_top_logprobs >= 0; });
+  has_biases_ = !plan.biases.empty();
+}
+
+PinnedPlan StepQueue::lay_out(const StepPlan& plan, Arena& arena, InFlight& step, bool writes) {
+  const auto pin = [&]<typename T>(const std::vector<T>& list) {
+    T* pinned = arena.take<T>(list.size());
+    if (writes) std::ranges::copy(list, pinned);
+    return pinned;
+  };
+  const auto copy = [&]<typename T>(const std::vector<T>& list, T* to) {
+    return PinnedPlan::Copy{reinterpret_cast<const int32_t*>(pin(list)), reinterpret_cast<int32_t*>(to),
+                            static_cast<int>(list.size() * sizeof(T) / sizeof(int32_t))};
+  };
+  sampler_.biases = pin(plan.biases);
+  history_tokens_ = pin(plan.history_tokens);
+  sampler_.results = arena.take<TokenResult>(plan.logit_rows.size());
+  step.results = {sampler_.results, plan.logit_rows.size()};
+  if (writes) std::ranges::fill(step.results, TokenResult{});
+  const DeviceStep& to = device();
+  return {
+      .counts = shape_.counts,
+      .num_pages = static_cast<int>(plan.pages.size()),
+      .sequences = pin(plan.sequences),
+      .rows = pin(rows_),
+      .pages = pin(plan.pages),
+      .copies = {copy(plan.logit_rows, to.logit_rows), copy(attention_.short_tiles(), to.short_tiles),
+                 copy(attention_.long_tiles(), to.long_tiles), copy(attention_.split_rows(), to.split_rows),
+                 copy(chunks_, to.chunks), copy(shape_.first_chunks, to.first_chunks)}};
+}
+
+void StepQueue::begin(const StepPlan& plan) {
+  make_lists(plan);
+  InFlight& step = in_flight_[num_ended_ % kDepth];
+  Arena sizes;
+  lay_out(plan, sizes, step, false);
+  if (sizes.used_bytes() > step.capacity) {
+    step.capacity = std::max(2 * sizes.used_bytes(), size_t{2} << 20);
+    step.memory = allocate_pinned(step.capacity);
+    step.done = make_event();
+  }
+  Arena arena(step.memory.get());
+  const PinnedPlan pinned = lay_out(plan, arena, step, true);
+  for (const HistoryReset& reset : plan.history_resets) reset_history(gpu_, sampler_, reset, history_tokens_);
+  resolve_step(gpu_, pinned, device());
+}
+
+void StepQueue::end(Rows<float> logits) {
+  if (const int num_rows = shape_.counts.logit_rows; num_rows > 0) {
+    sampler_.logits = logits;
+    if (wants_logprobs_) find_top_logprobs(gpu_, sampler_, num_rows);
+    if (has_biases_) apply_biases(gpu_, sampler_, num_rows);
+    draw_tokens(gpu_, sampler_, num_rows);
+  }
+  check(cudaEventRecord(in_flight_[num_ended_++ % kDepth].done.get(), gpu_.stream), "ending a step");
+}
+
+std::vector<TokenResult> StepQueue::collect() {
+  const InFlight& step = in_flight_[num_collected_++ % kDepth];
+  check(cudaEventSynchronize(step.done.get()), "running a step");
+  return {step.results.begin(), step.results.end()};
+}
+
+}  // namespace qwick::cuda

@@ -1,0 +1,60 @@
+#pragma once
+
+// Steps on their way to the card, and their results on the way back. Both go through pinned memory that
+// kernels reach directly, which is quicker than a copy for so few bytes.
+
+#include <array>
+
+#include "backend/cuda/attention_plan.h"
+#include "backend/cuda/sampler.h"
+
+namespace qwick::cuda {
+
+class StepQueue {
+ public:
+  static constexpr int kDepth = 2;
+
+  // Takes its device memory from `arena`, which must be zeroed.
+  StepQueue(const Gpu& gpu, const ModelConfig& config, const StepLimits& limits, Arena& arena);
+
+  void begin(const StepPlan& plan);
+  void end(Rows<float> logits);
+  std::vector<TokenResult> collect();
+
+  const DeviceStep& device() const { return sampler_.step; }
+  const StepShape& shape() const { return shape_; }
+  const AttentionPartials& attention_partials() const { return partials_; }
+
+  // A shape that covers any step of short sequences with up to so many rows.
+  StepShape covering_shape(int num_rows) const;
+
+ private:
+  struct InFlight {
+    PinnedBytes memory;
+    size_t capacity = 0;
+    Event done;
+    std::span<TokenResult> results;
+  };
+
+  void make_lists(const StepPlan& plan);
+  PinnedPlan lay_out(const StepPlan& plan, Arena& arena, InFlight& step, bool writes);
+
+  const Gpu& gpu_;
+  StepLimits limits_;
+  AttentionPlanner attention_;
+  AttentionPartials partials_;
+  Sampler sampler_;
+  std::array<InFlight, kDepth> in_flight_;
+  uint64_t num_ended_ = 0;
+  uint64_t num_collected_ = 0;
+
+  // Of the current step.
+  StepShape shape_;
+  std::vector<PlannedRow> rows_;
+  std::vector<ScanChunk> chunks_;
+  const TokenId* history_tokens_ = nullptr;
+  bool wants_logprobs_ = false;
+  bool has_biases_ = false;
+};
+
+}  // namespace qwick::cuda

@@ -1,0 +1,47 @@
+#pragma once
+
+// Products for steps of many rows, dense or grouped by expert.
+
+#include "backend/cuda/operand.h"
+
+namespace qwick::cuda {
+
+// Consecutive output rows that meet the same expert.
+struct RowTile {
+  int32_t expert = 0;
+  int32_t first_row = 0;
+  int32_t num_rows = 0;
+};
+
+// Output rows [0, num_dense_rows) meet the dense weights. The rows of `tiles` come after those, and meet
+// their expert's part of the grouped weights. All weights of one product have the same format.
+struct TiledProduct {
+  Segment dense[2];  // the matrix; or for a gated product, the gate and the up projection
+  Segment grouped[2];
+  int width = 0;  // output columns
+  int num_dense_rows = 0;
+  const RowTile* tiles = nullptr;
+  const int32_t* num_tiles = nullptr;
+  int most_tiles = 0;
+  Operand in;
+  const int32_t* sources =
+      nullptr;  // if set, a grouped output row reads input row sources[row], else its own
+
+  bool is_gated = false;
+  Operand gated_out;  // SiLU(gate) . up, ready for the next product
+  Destination out;    // for the others
+
+  constexpr const Weights& any_weights() const { return (num_dense_rows > 0 ? dense : grouped)[0].weights; }
+};
+
+// The most rows that a RowTile may have.
+constexpr int most_tile_rows(const Gpu& gpu) { return gpu.is_hopper ? 128 : 64; }
+
+void multiply_on_hopper(const Gpu& gpu, const TiledProduct& product);
+void multiply_on_any_card(const Gpu& gpu, const TiledProduct& product);
+
+inline void multiply(const Gpu& gpu, const TiledProduct& product) {
+  gpu.is_hopper ? multiply_on_hopper(gpu, product) : multiply_on_any_card(gpu, product);
+}
+
+}  // namespace qwick::cuda
