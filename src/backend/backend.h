@@ -8,7 +8,7 @@
 #include <string>
 #include <vector>
 
-#include "backend/step_plan.h"
+#include "backend/step_rules.h"
 #include "checkpoint/model_config.h"
 #include "quant/stored_matrix.h"
 
@@ -23,6 +23,7 @@ struct Vector : Resource {};
 struct Activations : Resource {};  // one row for each row of the step
 struct KvCache : Resource {};      // one layer's pages
 struct DeltaCache : Resource {};   // one layer's states and rings, for every slot
+struct HiddenCache : Resource {};  // the last few hidden states of every slot, in BF16
 
 enum class Precision {
   kFull,     // FP32: the residual stream, router scores and logits
@@ -35,6 +36,9 @@ using Norm = Vector;
 struct AttentionWeights {
   std::unique_ptr<Norm> query_norm;  // null for none
   std::unique_ptr<Norm> key_norm;
+  float key_scale = 1;  // an FP8 cache holds keys and values divided by these
+  float value_scale = 1;
+  int first_key = 0;  // earlier positions are never attended to; 1 for the MTP layer
 };
 
 struct DeltaWeights {
@@ -50,21 +54,37 @@ struct FeedForwardWeights {
   std::unique_ptr<Matrix> down;
 };
 
-// The most that one step may bring.
+// What joins a token to the hidden state before it, for the MTP layer.
+struct PairingNorms {
+  const Norm& embedding;
+  const Norm& final;  // makes a hidden state of a residual row
+  const Norm& hidden;
+};
+
+enum class KvFormat {
+  kBf16,
+  kFp8,  // E4M3, saturating
+};
+
+// The most that one step may bring, and what the caches hold.
 struct StepLimits {
   int max_rows = 0;
   int max_logit_rows = 0;
   int num_slots = 0;
   int max_length = 0;  // of one sequence
+  KvFormat kv_format = KvFormat::kBf16;
+  bool has_mtp_layer = false;
 };
 
 // How the engine should drive a back end.
 struct BackendTraits {
   std::string description;  // for the log: the device, and what was chosen for it
   // Steps that may be begun before the first is collected: 2 where the device works while the host plans.
+  // Draft steps do not count.
   int max_steps_in_flight = 1;
   int default_max_rows = 0;
   int default_num_slots = 0;
+  bool has_own_memory = false;   // transfers to and from the host are possible
   bool grows_on_demand = false;  // caches take memory only as they are used
 };
 
@@ -102,16 +122,19 @@ class Backend {
   virtual std::unique_ptr<Matrix> load_matrix(const StoredMatrix& stored) = 0;
   virtual std::unique_ptr<Vector> load_vector(std::span<const float> values) = 0;
 
-  // New memory holds anything, NaN included. Keys and values are BF16; the delta rule's state is FP32.
+  // New memory holds anything, NaN included. The delta rule's state is FP32. Transfers cover every cache
+  // made here, so all are made before the first step and kept until after the last.
   virtual std::unique_ptr<Activations> make_activations(int max_rows, int width, Precision precision) = 0;
   virtual std::unique_ptr<KvCache> make_kv_cache(int num_pages) = 0;
   virtual std::unique_ptr<DeltaCache> make_delta_cache() = 0;
+  virtual std::unique_ptr<HiddenCache> make_hidden_cache() = 0;
 
   // A step is begin_step, the operations below, and end_step. Its results are collected later, oldest first:
   // one for each logit row.
   virtual void begin_step(const StepPlan& plan) = 0;
-  // Samples or scores the logit rows, and may overwrite `logits`.
-  virtual void end_step(Activations& logits) = 0;
+  // Samples or scores the logit rows, and may overwrite `logits`. Earlier steps may be collected between
+  // begin_step and this, so the masks can be made while the device works.
+  virtual void end_step(Activations& logits, const TokenMasks& masks = {}) = 0;
   virtual std::vector<TokenResult> collect_step() = 0;
 
   // Returns a faster way to call `operations` inside any later step. They must always be the same calls.
@@ -127,6 +150,9 @@ class Backend {
   // QK norm, RoPE, cache write, causal attention and the output gate. May overwrite `projected`.
   virtual void attend(Activations& projected, const AttentionWeights& weights, KvCache& cache,
                       Activations& out) = 0;
+
+  // The same as far as the cache write.
+  virtual void cache_keys(Activations& projected, const AttentionWeights& weights, KvCache& cache) = 0;
 
   // Causal convolution, gated delta rule and gated norm. May overwrite `projected`.
   virtual void delta_rule(Activations& projected, const DeltaWeights& weights, DeltaCache& cache,
@@ -148,17 +174,31 @@ class Backend {
   virtual void project_logits(const Activations& residual, const Norm& norm, const Matrix& head,
                               Activations& logits) = 0;
 
+  // pairs = [norms.embedding(table[token]) | norms.hidden(previous)], and out = 0. `previous` is norms.final
+  // of the residual row before; for a sequence's first row, the cache's entry one position back; at position
+  // 0, zero.
+  virtual void pair_with_previous(const Matrix& table, const Activations& residual, const PairingNorms& norms,
+                                  const HiddenCache& cache, Activations& pairs, Activations& out) = 0;
+
+  // Keeps norm(residual) in the cache: all rows of short sequences, the last of long ones and of snapshots.
+  virtual void keep_hidden(const Activations& residual, const Norm& norm, HiddenCache& cache) = 0;
+
   // For checks: the first rows, as dense FP32. These wait for the device.
   virtual std::vector<float> read(const Activations& activations, int num_rows) = 0;
   virtual void write(std::span<const float> values, Activations& activations) = 0;
   // For checks: fills the cache with NaN.
   virtual void poison(KvCache& cache) = 0;
   virtual void poison(DeltaCache& cache) = 0;
+  virtual void poison(HiddenCache& cache) = 0;
 };
 
 // One layer's keys and values for one page.
-constexpr size_t kv_page_bytes(const AttentionShape& shape) {
-  return size_t{2} * kPageTokens * shape.num_kv_heads * shape.head_size * sizeof(uint16_t);
+constexpr size_t kv_page_bytes(const AttentionShape& shape, KvFormat format) {
+  return size_t{2} * kPageTokens * shape.num_kv_heads * shape.head_size * (format == KvFormat::kFp8 ? 1 : 2);
+}
+
+constexpr size_t hidden_slot_bytes(int hidden_size) {
+  return sizeof(uint16_t) * kConvRingTokens * hidden_size;
 }
 
 }  // namespace qwick

@@ -67,6 +67,7 @@ struct ModelConfig {
   DeltaShape delta;  // all zero where no layer has one
   FeedForwardShape feed_forward;
   std::vector<float> rope_frequencies;  // [rotary_size / 2], radians a position
+  float rope_scale = 1;                 // YaRN multiplies each cosine and sine by this
   std::vector<TokenId> end_tokens;      // those that config.json and generation_config.json name
 };
 

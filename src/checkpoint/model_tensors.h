@@ -16,6 +16,8 @@ struct AttentionTensors {
   std::vector<float> input_bias;  // empty for none
   std::vector<float> query_norm;  // [head_size], or empty for none
   std::vector<float> key_norm;
+  std::optional<float> key_scale;  // for an FP8 cache, where the checkpoint has them
+  std::optional<float> value_scale;
   StoredMatrix output;
 };
 
@@ -48,11 +50,22 @@ struct LayerTensors {
   std::variant<FeedForwardTensors, ExpertTensors> feed_forward;
 };
 
+// Multi-token prediction: one attention layer that guesses the token after next. It shares the embedding and
+// head.
+struct MtpTensors {
+  std::vector<float> embedding_norm;
+  std::vector<float> hidden_norm;
+  StoredMatrix input;  // [hidden, 2 * hidden], the embedding's columns first
+  LayerTensors layer;
+  std::vector<float> final_norm;
+};
+
 struct ModelTensors {
   StoredMatrix embedding;
   std::vector<LayerTensors> layers;
   std::vector<float> final_norm;
   std::optional<StoredMatrix> head;  // absent when tied to the embedding
+  std::optional<MtpTensors> mtp;
 };
 
 }  // namespace qwick

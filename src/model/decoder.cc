@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "quant/fp8_copy.h"
+
 namespace qwick {
 namespace {
 
@@ -13,6 +15,14 @@ size_t bytes_of(const FeedForwardTensors& tensors) {
 size_t bytes_of(const ExpertTensors& tensors) {
   return tensors.router.bytes() + bytes_of(tensors.routed) + bytes_of(tensors.shared);
 }
+size_t bytes_of(const LayerTensors& tensors) {
+  const auto bytes = [](const auto& part) { return bytes_of(part); };
+  return std::visit(bytes, tensors.mixer) + std::visit(bytes, tensors.feed_forward);
+}
+
+const StoredMatrix& head_of(const ModelTensors& tensors) {
+  return tensors.head ? *tensors.head : tensors.embedding;
+}
 
 }  // namespace
 
@@ -20,10 +30,7 @@ DecoderFootprint decoder_footprint(const Backend& backend, const ModelConfig& co
                                    const ModelTensors& tensors, const StepLimits& limits) {
   DecoderFootprint footprint;
   footprint.weight_bytes = tensors.embedding.bytes() + (tensors.head ? tensors.head->bytes() : 0);
-  const auto bytes = [](const auto& part) { return bytes_of(part); };
-  for (const LayerTensors& layer : tensors.layers) {
-    footprint.weight_bytes += std::visit(bytes, layer.mixer) + std::visit(bytes, layer.feed_forward);
-  }
+  for (const LayerTensors& layer : tensors.layers) footprint.weight_bytes += bytes_of(layer);
 
   const size_t rows = limits.max_rows;
   const size_t full_values = rows * (config.hidden_size + config.feed_forward.num_experts + 1) +
@@ -36,7 +43,17 @@ DecoderFootprint decoder_footprint(const Backend& backend, const ModelConfig& co
 
   const size_t num_delta_layers = std::ranges::count(config.layers, MixerKind::kDelta);
   footprint.slot_bytes = num_delta_layers * backend.delta_slot_bytes(config.delta);
-  footprint.page_bytes = (config.layers.size() - num_delta_layers) * kv_page_bytes(config.attention);
+  const size_t page_bytes = kv_page_bytes(config.attention, limits.kv_format);
+  footprint.page_bytes = (config.layers.size() - num_delta_layers) * page_bytes;
+  if (limits.has_mtp_layer) {
+    const MtpTensors& mtp = tensors.mtp.value();
+    footprint.weight_bytes += mtp.input.bytes() + bytes_of(mtp.layer) + Fp8Copy::bytes(head_of(tensors));
+    footprint.scratch_bytes +=
+        rows * config.hidden_size *
+        (backend.activation_bytes(Precision::kFull) + 2 * backend.activation_bytes(Precision::kWorking));
+    footprint.slot_bytes += hidden_slot_bytes(config.hidden_size);
+    footprint.page_bytes += page_bytes;
+  }
   return footprint;
 }
 
@@ -65,6 +82,21 @@ class Decoder::Loader {
     return layer;
   }
 
+  Mtp mtp(const ModelTensors& tensors, int max_rows) {
+    const MtpTensors& own = tensors.mtp.value();
+    const int hidden_size = own.input.rows();
+    Mtp mtp{vector(own.embedding_norm), vector(own.hidden_norm), matrix(own.input), layer(own.layer),
+            vector(own.final_norm)};
+    std::get<AttentionMixer>(mtp.layer.mixer).weights.first_key =
+        1;  // no hidden state comes before position 0
+    // The head is most of a draft's bytes. Drafts are checked with the true one, so a rounded copy will do.
+    if (Fp8Copy::bytes(head_of(tensors)) > 0) mtp.cheap_head = matrix(Fp8Copy(head_of(tensors)).matrix());
+    mtp.hidden = backend_.make_hidden_cache();
+    mtp.pairs = backend_.make_activations(max_rows, 2 * hidden_size, Precision::kWorking);
+    mtp.residual = backend_.make_activations(max_rows, hidden_size, Precision::kFull);
+    return mtp;
+  }
+
  private:
   FeedForwardWeights feed_forward(const FeedForwardTensors& tensors) {
     return {matrix(tensors.gate), matrix(tensors.up), matrix(tensors.down)};
@@ -73,7 +105,8 @@ class Decoder::Loader {
   void load(const AttentionTensors& tensors, Layer& layer) {
     layer.mixer_input = matrix(tensors.input);
     layer.mixer_bias = vector(tensors.input_bias);
-    layer.mixer = AttentionMixer{{vector(tensors.query_norm), vector(tensors.key_norm)},
+    layer.mixer = AttentionMixer{{vector(tensors.query_norm), vector(tensors.key_norm),
+                                  tensors.key_scale.value_or(1), tensors.value_scale.value_or(1)},
                                  backend_.make_kv_cache(num_pages_)};
     layer.mixer_output = matrix(tensors.output);
   }
@@ -108,6 +141,7 @@ Decoder::Decoder(Backend& backend, const ModelConfig& config, const ModelTensors
   for (const LayerTensors& layer : tensors.layers) layers_.push_back(load.layer(layer));
   final_norm_ = load.vector(tensors.final_norm);
   if (tensors.head) head_ = load.matrix(*tensors.head);
+  if (limits.has_mtp_layer) mtp_ = load.mtp(tensors, limits.max_rows);
 
   const auto mixer_activations = [&](const auto& shape) {
     return MixerActivations{
@@ -121,43 +155,74 @@ Decoder::Decoder(Backend& backend, const ModelConfig& config, const ModelTensors
     router_scores_ = backend.make_activations(limits.max_rows, num_experts + 1, Precision::kFull);
   }
   logits_ = backend.make_activations(limits.max_logit_rows, config.vocab_size, Precision::kFull);
-  recorded_ = backend.record([this] { run_operations(); });
+  recorded_main_model_ = backend.record([this] { run_main_model(); });
+  if (mtp_) recorded_draft_ = backend.record([this] { run_draft(); });
 }
 
 void Decoder::forward(const StepPlan& plan) {
   backend_.begin_step(plan);
-  recorded_();
+  plan.draft_depth < 0 ? recorded_main_model_() : recorded_draft_();
 }
 
 void Decoder::poison_caches() {
-  for (Layer& layer : layers_) std::visit([&](auto& mixer) { backend_.poison(*mixer.cache); }, layer.mixer);
+  const auto poison = [&](auto& mixer) { backend_.poison(*mixer.cache); };
+  for (Layer& layer : layers_) std::visit(poison, layer.mixer);
+  if (!mtp_) return;
+  std::visit(poison, mtp_->layer.mixer);
+  backend_.poison(*mtp_->hidden);
 }
 
-void Decoder::run_operations() {
+void Decoder::run_main_model() {
   backend_.embed(*embedding_, *residual_);
-  for (Layer& layer : layers_) run_layer(layer);
-  backend_.project_logits(*residual_, *final_norm_, head_ ? *head_ : *embedding_, *logits_);
+  for (Layer& layer : layers_) run_layer(layer, *residual_);
+  if (mtp_) {
+    // The MTP layer's keys and values need only its input, so keeping them current costs two small products.
+    start_mtp();
+    backend_.keep_hidden(*residual_, *final_norm_, *mtp_->hidden);
+    Layer& layer = mtp_->layer;
+    auto& attention = std::get<AttentionMixer>(layer.mixer);
+    backend_.norm_project(*mtp_->residual, *layer.mixer_norm, *layer.mixer_input, layer.mixer_bias.get(),
+                          *attention_.projected);
+    backend_.cache_keys(*attention_.projected, attention.weights, *attention.cache);
+  }
+  backend_.project_logits(*residual_, *final_norm_, head(), *logits_);
 }
 
-void Decoder::run_layer(Layer& layer) {
+void Decoder::run_draft() {
+  backend_.embed(*embedding_, *residual_);
+  start_mtp();
+  run_layer(mtp_->layer, *mtp_->residual);
+  // The next draft takes this one's hidden state for the main model's, which replaces it later.
+  backend_.keep_hidden(*mtp_->residual, *mtp_->final_norm, *mtp_->hidden);
+  backend_.project_logits(*mtp_->residual, *mtp_->final_norm, mtp_->cheap_head ? *mtp_->cheap_head : head(),
+                          *logits_);
+}
+
+void Decoder::start_mtp() {
+  backend_.pair_with_previous(*embedding_, *residual_,
+                              {*mtp_->embedding_norm, *final_norm_, *mtp_->hidden_norm}, *mtp_->hidden,
+                              *mtp_->pairs, *mtp_->residual);
+  backend_.project_add(*mtp_->pairs, *mtp_->input, *mtp_->residual);
+}
+
+void Decoder::run_layer(Layer& layer, Activations& residual) {
   auto* attention = std::get_if<AttentionMixer>(&layer.mixer);
   auto& [projected, mixed] = attention != nullptr ? attention_ : delta_;
-  backend_.norm_project(*residual_, *layer.mixer_norm, *layer.mixer_input, layer.mixer_bias.get(),
-                        *projected);
+  backend_.norm_project(residual, *layer.mixer_norm, *layer.mixer_input, layer.mixer_bias.get(), *projected);
   if (attention != nullptr) {
     backend_.attend(*projected, attention->weights, *attention->cache, *mixed);
   } else {
     auto& delta = std::get<DeltaMixer>(layer.mixer);
     backend_.delta_rule(*projected, delta.weights, *delta.cache, *mixed);
   }
-  backend_.project_add(*mixed, *layer.mixer_output, *residual_);
+  backend_.project_add(*mixed, *layer.mixer_output, residual);
 
   if (layer.router) {
-    backend_.norm_project(*residual_, *layer.feed_forward_norm, *layer.router, nullptr, *router_scores_);
+    backend_.norm_project(residual, *layer.feed_forward_norm, *layer.router, nullptr, *router_scores_);
     backend_.mix_experts(*layer.feed_forward_norm, *router_scores_, layer.routed, layer.feed_forward,
-                         *residual_);
+                         residual);
   } else {
-    backend_.feed_forward(*layer.feed_forward_norm, layer.feed_forward, *residual_);
+    backend_.feed_forward(*layer.feed_forward_norm, layer.feed_forward, residual);
   }
 }
 

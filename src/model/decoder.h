@@ -2,6 +2,7 @@
 
 #include <functional>
 #include <memory>
+#include <optional>
 #include <variant>
 #include <vector>
 
@@ -30,7 +31,9 @@ class Decoder {
   Decoder(const Decoder&) = delete;
   Decoder& operator=(const Decoder&) = delete;
 
-  // Begins a step and computes its logits. Backend::end_step(logits()) finishes it.
+  // Begins a step and computes its logits: the MTP layer's for a draft step, which needs
+  // StepLimits::has_mtp_layer.
+  // Backend::end_step(logits()) finishes it.
   void forward(const StepPlan& plan);
   Activations& logits() { return *logits_; }
 
@@ -62,10 +65,26 @@ class Decoder {
     std::unique_ptr<Activations> projected;
     std::unique_ptr<Activations> mixed;
   };
+  // Its cache holds at position t the pair of token t and the hidden state before it, which depends on no
+  // later token, so its pages are shared like any others.
+  struct Mtp {
+    std::unique_ptr<Norm> embedding_norm;
+    std::unique_ptr<Norm> hidden_norm;
+    std::unique_ptr<Matrix> input;
+    Layer layer;
+    std::unique_ptr<Norm> final_norm;
+    std::unique_ptr<Matrix> cheap_head;  // null where the true one must serve
+    std::unique_ptr<HiddenCache> hidden;
+    std::unique_ptr<Activations> pairs;
+    std::unique_ptr<Activations> residual;
+  };
   class Loader;
 
-  void run_operations();
-  void run_layer(Layer& layer);
+  const Matrix& head() const { return head_ ? *head_ : *embedding_; }
+  void run_main_model();
+  void run_draft();
+  void start_mtp();
+  void run_layer(Layer& layer, Activations& residual);
 
   Backend& backend_;
   std::unique_ptr<Matrix> embedding_;
@@ -77,7 +96,9 @@ class Decoder {
   MixerActivations delta_;
   std::unique_ptr<Activations> router_scores_;
   std::unique_ptr<Activations> logits_;
-  std::function<void()> recorded_;
+  std::optional<Mtp> mtp_;
+  std::function<void()> recorded_main_model_;
+  std::function<void()> recorded_draft_;
 };
 
 }  // namespace qwick
