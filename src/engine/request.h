@@ -18,8 +18,23 @@ constexpr int kMaxStopTokens = 1024;
 
 using RequestId = uint64_t;
 
+// A place where a later prompt is likely to part from this one, and so a place for a snapshot.
+struct PromptBoundary {
+  enum Kind {
+    kMessage,   // the end of any message; a miss is logged by their number, and intervals prefer them
+    kShared,    // the end of the tool list or the system block, which other conversations have too
+    kQuestion,  // the end of the assistant header after the latest real user message, before any think tag
+    kTurn,      // the end of the last assistant header, before any think tag
+  };
+
+  int position = 0;  // how many tokens lie before it
+  Kind kind = kMessage;
+};
+
 struct Request {
   std::vector<TokenId> prompt;
+  // In any order, and several may share a position. They change what is cached, never the reply.
+  std::vector<PromptBoundary> boundaries;
   // Lowered to what the window leaves, which is also the default. With 0 the prompt is only scored.
   std::optional<int> max_tokens;
   int num_choices = 1;
@@ -48,6 +63,13 @@ enum class Finish {
   kError,
 };
 
+// What the cache and speculation have done for one choice so far.
+struct Savings {
+  int cached_tokens = 0;  // of the prompt, which were not computed; final from the first output on
+  int accepted_drafts = 0;
+  int rejected_drafts = 0;
+};
+
 // One token of one choice, or the choice's end, or both. Each choice ends exactly once.
 struct Output {
   int choice = 0;
@@ -59,6 +81,7 @@ struct Output {
   std::vector<TokenResult> prompt_logprobs;
   Finish finish = Finish::kNone;
   std::string detail;  // the stop string for kStopString, and the message for kError
+  Savings savings;     // in every output. A request's cached tokens are those of its choice 0.
 };
 
 // Runs on the engine's thread, between steps, so it must neither block nor throw. It may submit and cancel.
