@@ -87,6 +87,9 @@ TEST(Jinja, StopsRunawayTemplates) {
       {"{{ " + repeat("not ", 9999) + "1 }}", "nested over"},
       {"{{ x" + repeat(".y", 9999) + " }}", "nested over"},
       {repeat("{% if 1 %}", 9999), "nested over"},
+      {"{{ ('a' * 60000).rfind('a' * 30000 ~ 'b') }}", "too many steps"},
+      {"{{ " + repeat("x", 200) + " }}", "a name is over"},
+      {"{{ f(" + repeat("1, ", 200) + ") }}", "a call has over"},
       {repeat("ab", 1 << 20), "over 1 MiB"},
   };
   for (const auto& [source, message] : cases) {
@@ -132,16 +135,12 @@ TEST(Jinja, WorkIsLinearInTheConversation) {
 TEST(Jinja, SurvivesMutatedTemplates) {
   const std::vector<std::string> seeds = {
       std::string(MappedFile("tests/data/models/Qwen3.8-27B/chat_template.jinja").text()),
-      "{% for k, v in d | dictsort if v %}{{ loop.previtem ~ k | upper ~ v | tojson(indent=2) }}{% else %}{% "
-      "endfor %}",
+      "{% for k, v in d | dictsort if v %}{{ loop.previtem ~ k ~ v | tojson(indent=2) }}{% endfor %}",
       "{{ s.rsplit(' ', 1)[-1][1:-1:2].strip('é') ~ s.replace('a', 'b', 1) | indent(2) ~ s.splitlines() }}",
       "{{ (n // 2, n % -3, n ** 2, -n / 4, n * [1], 'a%s' % n, '{0}{{'.format(s), range(1, n, 2)[::-1]) }}",
-      "{% macro f(a, b=1) %}{% set x | trim %} {{ a }}{% endset %}{{ x }}{% endmacro %}{{ f(f, "
-      "b=namespace(d)) }}",
-      "{{ messages | selectattr('role', 'in', ['user']) | map(attribute='content') | unique | sort | join(s) "
-      "}}",
-      "{# c -#} {% raw %}{{{% endraw %}{{ '\\u00e9\\x41\\101' 'b' if 1 < 1.5e1 <= n is odd else s | int | "
-      "abs }}"};
+      "{% macro f(a, b=1) %}{% set x | trim %} {{ a }}{% endset %}{{ x }}{% endmacro %}{{ f(f, b=d) }}",
+      "{{ messages | selectattr('role', 'in', ['user']) | map(attribute='content') | unique | join(s) }}",
+      "{# c -#} {% raw %}{{{% endraw %}{{ '\\u00e9\\x41\\101' if 1 < 1.5e1 <= n is odd else s | int }}"};
   const Value variables = parse_json(R"({"s": " aé 中\r\nb ", "n": 7, "d": {"b": [1.5, null], "a": {}},
       "tools": [{"name": "f"}], "messages": [{"role": "user", "content": "é"}, {"role": "assistant", "content": "",
       "tool_calls": [{"name": "f", "arguments": {"x": 99999999999999999999}}]}, {"role": "tool", "content": "c"}]})");

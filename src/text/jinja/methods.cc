@@ -66,9 +66,11 @@ size_t measure_word(std::string_view text, bool is_from_end) {
 }
 
 size_t find_last(std::string_view text, std::string_view needle, Budget& budget) {
-  const size_t found = text.rfind(needle);
-  budget.spend((text.size() - (found == kNowhere ? 0 : found)) * (1 + needle.size() / 16));
-  return found;
+  for (size_t end = text.size() + 1; end-- > needle.size();) {
+    budget.spend(1 + needle.size() / 16);
+    if (text.substr(0, end).ends_with(needle)) return end - needle.size();
+  }
+  return kNowhere;
 }
 
 // With no separator, runs of whitespace separate.

@@ -12,6 +12,10 @@ namespace {
 // Of blocks and brackets, and of an expression's tree. It bounds the stack of whatever walks them.
 constexpr int kMaxDepth = 100;
 
+// These bound the cost of one step.
+constexpr size_t kMaxNameBytes = 128;
+constexpr size_t kMaxArguments = 128;
+
 using Kind = Expression::Kind;
 using Spellings = std::initializer_list<std::pair<std::string_view, Operator>>;
 
@@ -69,6 +73,7 @@ class Parser {
 
   std::string expect_name() {
     if (!is_at(Token::Kind::kName)) fail_expecting("a name");
+    if (peek().text.size() > kMaxNameBytes) fail(fmt::format("a name is over {} bytes", kMaxNameBytes));
     return tokens_[position_++].text;
   }
 
@@ -341,6 +346,8 @@ class Parser {
 
   void parse_arguments(Expression& call) {
     parse_items(")", [&] {
+      if (call.operands.size() > kMaxArguments)
+        fail(fmt::format("a call has over {} arguments", kMaxArguments));
       if (is_at("=", 1)) {
         call.keywords.push_back(expect_name());
         expect("=");
