@@ -17,7 +17,7 @@ std::filesystem::path find_folder(const ModelOptions& options, std::string& name
         name, {.weights = options.load_format != LoadFormat::kDummy, .tokenizer = !options.skips_tokenizer});
   } catch (const HubUnavailable& error) {
     if (options.model) throw;
-    spdlog::warn("The default model, {}, is not available: {}", name, error.what());
+    spdlog::warn("The default model is not available: {}", error.what());
     spdlog::warn(
         "Using the bundled tiny model instead. It is a test model that knows only a few kinds of question.");
     name = kTinyModel;

@@ -17,7 +17,7 @@ namespace {
 constexpr int kFailureStatus = 1;
 constexpr int kUsageStatus = 2;
 
-CLI::Range positive() { return {1, std::numeric_limits<int>::max()}; }
+CLI::Validator positive() { return CLI::Range(1, std::numeric_limits<int>::max()).description(""); }
 
 template <typename Value>
 CLI::Option* add_choice(CLI::App& command, const std::string& flag, Value& value,

@@ -40,9 +40,8 @@ void serve(const ServeOptions& options) {
   const auto start = std::chrono::steady_clock::now();
   std::signal(SIGPIPE, SIG_IGN);  // a closed log must not end the service
 
-  HttpServer server(options.host, options.port);
   const bool has_key = !options.access.api_keys.empty();
-  if (!server.is_loopback() && !has_key) {
+  if (!has_key && !is_loopback(options.host)) {
     if (!options.allows_unauthenticated) {
       throw Error("--host {} lets other machines in, so it needs --api-key KEY, or --allow-unauthenticated",
                   options.host);
@@ -50,6 +49,8 @@ void serve(const ServeOptions& options) {
     spdlog::warn("Anyone who can reach {} may use this server, as it has no --api-key", options.host);
   }
 
+  // The port comes first, so that a busy one is reported before a long download.
+  HttpServer server(options.host, options.port);
   LoadedModel model(options.model);
   AccessRules access = options.access;
   access.allowed_hosts.push_back(options.host);

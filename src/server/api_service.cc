@@ -85,7 +85,7 @@ bool ApiService::screen(const HttpRequest& request, HttpReply& reply) {
     find_route(request);
     return true;
   } catch (const ApiError& error) {
-    refuse("A request was", error, reply);
+    refuse("Request", error, reply);
     return false;
   }
 }
@@ -146,7 +146,7 @@ HttpResponse ApiService::answer_get(std::string_view path) const {
 }
 
 HttpResponse ApiService::refusal(int status, std::string_view message) const {
-  spdlog::info("A request was refused with {}: {}", status, message);
+  spdlog::info("Request refused with {}: {}", status, message);
   return ApiError(status, std::string(message)).response();
 }
 

@@ -111,6 +111,19 @@ RawPrompt read_prompt(const Field& field, const ServedModel& model, bool adds_sp
   return prompt;
 }
 
+void check_batch_size(const Field& body, const Request& request, size_t num_prompts) {
+  if (num_prompts * request.num_choices > kMaxRequestChoices) {
+    body["prompt"].reject(fmt::format("and 'n' come to {} choices; the limit is {}",
+                                      num_prompts * request.num_choices, kMaxRequestChoices));
+  }
+  size_t stop_bytes = 0;
+  for (const std::string& stop : request.stop_strings) stop_bytes += stop.size() * num_prompts;
+  if (stop_bytes > kMaxBatchStopBytes) {
+    body["stop"].reject(
+        fmt::format("comes to {} bytes over all prompts; the limit is {}", stop_bytes, kMaxBatchStopBytes));
+  }
+}
+
 }  // namespace
 
 ApiJob prepare_completion(const Field& body, const ServedModel& model) {
@@ -129,10 +142,7 @@ ApiJob prepare_completion(const Field& body, const ServedModel& model) {
   const Field prompt = body["prompt"];
   const bool is_batch = prompt.is_array() && prompt.size() > 0 && !prompt.at(0).is_number();
   const size_t num_prompts = is_batch ? prompt.size() : 1;
-  if (num_prompts * request.num_choices > kMaxRequestChoices) {
-    prompt.reject(fmt::format("and 'n' come to {} choices; the limit is {}",
-                              num_prompts * request.num_choices, kMaxRequestChoices));
-  }
+  check_batch_size(body, request, num_prompts);
   ApiJob job{.requests = std::vector(num_prompts, request),
              .streams = options.streams,
              .repeats_prompt = echoes || options.returns_token_ids || options.num_top_prompt_logprobs};

@@ -39,6 +39,18 @@ constexpr auto kNever = Clock::time_point::max();
 
 std::string_view to_view(boost::beast::string_view text) { return {text.data(), text.size()}; }
 
+asio::ip::address resolve(const std::string& host) {
+  asio::io_context context;
+  ErrorCode error;
+  const auto found = Tcp::resolver(context).resolve(host, "0", Tcp::resolver::passive, error);
+  if (error) throw Error("cannot listen on --host {}: {}", host, error.message());
+  // Where a name has both, IPv4 is the one that every client tries.
+  for (const auto& entry : found) {
+    if (entry.endpoint().address().is_v4()) return entry.endpoint().address();
+  }
+  return found.begin()->endpoint().address();
+}
+
 // The usual soft limit of 1,024 is fewer than the streams that one GPU can feed and queue.
 void raise_descriptor_limit() {
   rlimit limit{};
@@ -298,18 +310,12 @@ std::string_view HttpRequest::header(std::string_view name) const {
   return found == headers.end() ? std::string_view() : found->second;
 }
 
+bool is_loopback(const std::string& host) { return resolve(host).is_loopback(); }
+
 class HttpServer::Loop {
  public:
-  Loop(const std::string& host, int port) {
+  Loop(const std::string& host, int port) : endpoint(resolve(host), port) {
     ErrorCode error;
-    const auto found =
-        Tcp::resolver(context).resolve(host, std::to_string(port), Tcp::resolver::passive, error);
-    if (error) throw Error("cannot listen on --host {}: {}", host, error.message());
-    // Where a name has both, IPv4 is the one that every client tries.
-    const auto ipv4 =
-        std::ranges::find_if(found, [](auto& entry) { return entry.endpoint().address().is_v4(); });
-    endpoint = (ipv4 != found.end() ? ipv4 : found.begin())->endpoint();
-
     acceptor_.open(endpoint.protocol(), error);
     if (!error) acceptor_.set_option(Tcp::acceptor::reuse_address(true), error);
     if (!error) acceptor_.bind(endpoint, error);
@@ -413,8 +419,6 @@ class HttpServer::Loop {
 HttpServer::HttpServer(const std::string& host, int port) : loop_(std::make_unique<Loop>(host, port)) {}
 
 HttpServer::~HttpServer() = default;
-
-bool HttpServer::is_loopback() const { return loop_->endpoint.address().is_loopback(); }
 
 std::string HttpServer::url() const {
   const asio::ip::address address = loop_->endpoint.address();

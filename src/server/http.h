@@ -60,13 +60,15 @@ class HttpService {
   virtual void finish_all() = 0;
 };
 
+// Whether a server on this address or name is out of other machines' reach.
+bool is_loopback(const std::string& host);
+
 class HttpServer {
  public:
   // Takes the port at once; 0 takes a free one. Clients that connect before `run` wait for it.
   HttpServer(const std::string& host, int port);
   ~HttpServer();
 
-  bool is_loopback() const;
   // Where a client on this machine reaches it, such as http://127.0.0.1:8000.
   std::string url() const;
 

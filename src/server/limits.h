@@ -18,7 +18,8 @@ constexpr std::chrono::seconds kIdleTimeout{620};
 constexpr std::chrono::seconds kRequestTimeout{300};  // from a request's first byte to its last
 constexpr std::chrono::seconds kStallTimeout{300};    // for a client that reads nothing
 
-constexpr size_t kMaxRequestChoices = 4096;  // prompts times n
+constexpr size_t kMaxRequestChoices = 4096;             // prompts times n
+constexpr size_t kMaxBatchStopBytes = size_t{4} << 20;  // each prompt of a batch gets its own copy
 // Tokens that one request may list: in its prompts for all choices, and again in a reply that is not
 // streamed. Each alternative of a log-probability counts as one more.
 constexpr size_t kMaxListedTokens = size_t{16} << 20;

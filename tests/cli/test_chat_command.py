@@ -46,8 +46,8 @@ class Terminal:
 
 
 def test_a_pipe_gets_the_answers_alone():
-    done = chat("\ufeffWhat is 12 + 30?\r\n\nRepeat: naïve 🙂")
-    assert (done.returncode, done.stdout) == (0, "The answer is 42.\nnaïve 🙂\n")
+    done = chat("\ufeffWhat is 12 + 30?\r\n\nRepeat: café 🙂")
+    assert (done.returncode, done.stdout) == (0, "The answer is 42.\ncafé 🙂\n")
     assert "12 + 30 = 42" in done.stderr and "\x1b" not in done.stderr
 
 

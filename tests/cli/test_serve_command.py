@@ -76,7 +76,7 @@ def test_the_default_model_gives_way_to_the_tiny_one(refusing_hub):
     variables, asked = refusing_hub
     with Server(*SMALL, **variables) as server:
         assert asked[0].startswith("/Qwen/Qwen3.5-0.8B/")
-        server.wait_for_log(r"(?s)Qwen/Qwen3.5-0.8B.* is not available.*bundled tiny model.*Serving tiny")
+        server.wait_for_log(r"(?s)is not available.*Qwen/Qwen3.5-0.8B.*bundled tiny model.*Serving tiny")
         assert try_the_printed_request(server)["choices"][0]["message"]["content"] == "The answer is 42."
 
 

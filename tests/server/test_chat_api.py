@@ -89,10 +89,10 @@ def test_a_limit_inside_thinking_leaves_no_content(ask):
 
 
 def test_characters_of_several_tokens_stay_whole(ask, server):
-    assert ask("Repeat: naïve 🙂")[1] == "naïve 🙂"
-    body = {"messages": user("Repeat: naïve 🙂"), "temperature": 0, "logprobs": True} | THINKING_OFF
+    assert ask("Repeat: café 🙂")[1] == "café 🙂"
+    body = {"messages": user("Repeat: café 🙂"), "temperature": 0, "logprobs": True} | THINKING_OFF
     entries = server.post(CHAT, body)["choices"][0]["logprobs"]["content"]
-    assert bytes(byte for entry in entries for byte in entry["bytes"]).decode() == "naïve 🙂<|im_end|>"
+    assert bytes(byte for entry in entries for byte in entry["bytes"]).decode() == "café 🙂<|im_end|>"
     assert any(entry["token"].startswith("bytes:\\x") for entry in entries)
 
 

@@ -6,6 +6,9 @@ import pytest
 from support.program import END_TOKEN, TINY_MODEL, tiny_cases
 from support.server import CHAT, COMPLETIONS, Server, user
 
+# The client marks the route as deprecated.
+pytestmark = pytest.mark.filterwarnings("ignore:deprecated")
+
 CASE = tiny_cases()[0]
 PROMPT, OUTPUT, TEXT = CASE["prompt_ids"], CASE["output_ids"], CASE["reply"]["content"]
 QUESTION = "Question: What is 12 + 30?\nAnswer:"

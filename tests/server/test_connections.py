@@ -1,5 +1,6 @@
 """HTTP itself: framing, limits, hang-ups, slow readers, who may connect, and stopping."""
 
+import contextlib
 import http.client
 import json
 import re
@@ -139,15 +140,14 @@ def test_a_stalled_reader_blocks_nobody_and_is_dropped(server):
         assert server.post(COMPLETIONS, SHORT)["usage"]["completion_tokens"] == 2
 
 
-def test_the_log_has_a_line_a_request_and_no_prompt(server):
-    start = len(server.log)
-    server.post(CHAT, {"messages": user("Repeat: secret"), "temperature": 0})
-    server.post(CHAT, {"messages": [{"role": "secret"}]}, 400)
-    server.post(CHAT, {"messages": user("a"), "logit_bias": {"secret": 1}}, 400)
-    server.post(CHAT, b'{"secret', 400)
-    server.post("/secret", {}, 404)
-    server.wait_for_log("unknown_route", start)
-    lines = server.log[start:].splitlines()
+def test_the_log_has_a_line_a_request_and_no_prompt():
+    with Server("tiny", "--max-model-len", 64) as logged:
+        logged.post(CHAT, {"messages": user("Repeat: secret"), "temperature": 0})
+        logged.post(CHAT, {"messages": [{"role": "secret"}]}, 400)
+        logged.post(CHAT, {"messages": user("a"), "logit_bias": {"secret": 1}}, 400)
+        logged.post(CHAT, b'{"secret', 400)
+        logged.post("/secret", {}, 404)
+    *lines, _stopped = logged.log.split("\n\n")[-1].splitlines()
     assert len(lines) == 5 and "secret" not in "".join(lines)
     assert re.search(
         r"done: prompt \d+ tokens in \d+ ms \(\d+ tok/s\), output \d+ tokens in .* tok/s\)", lines[0]
@@ -210,6 +210,7 @@ def test_a_key_guards_all_but_health(flags, variables):
         assert "k3y" not in guarded.log
 
 
+@pytest.mark.filterwarnings("ignore:deprecated")
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
 def test_a_signal_ends_open_streams_with_an_error(number):
     with Server("tiny", "--max-num-seqs", 2) as stopping, stopping.connect() as idle:
@@ -237,3 +238,12 @@ def test_weights_that_give_nan_are_an_error_and_not_text(tmp_path):
         assert damaged.post(COMPLETIONS, {"prompt": [0]}, 500)["error"]["type"] == "server_error"
         assert [list(chunk) for chunk in damaged.stream(COMPLETIONS, {"prompt": [0]})] == [["error"]]
         assert damaged.request("GET", "/health")[0].status == 200
+
+
+def test_hundreds_of_streams_are_held_at_once(server):
+    request = raw_post(COMPLETIONS, SHORT | {"stream": True}, "1.0")
+    with contextlib.ExitStack() as stack:
+        connections = [stack.enter_context(server.connect()) for _ in range(500)]
+        for connection in connections:
+            connection.sendall(request)
+        assert [read_to_end(connection).count(b"data: ") for connection in connections] == [3] * 500
