@@ -95,14 +95,12 @@ void ApiService::handle(HttpRequest request, std::shared_ptr<HttpReply> reply) {
   const Route& route = find_route(request);
   if (!route.is_post()) return reply->send(answer_get(request.path));
   server_.post_to_worker([this, &route, body = std::move(request.body), reply = std::move(reply),
-                          arrival = Generation::Clock::now()]() mutable {
-    answer_post(route, body, std::move(reply), arrival);
-  });
+                          arrival = Generation::Clock::now()] { answer_post(route, body, reply, arrival); });
 }
 
 // On a worker.
-void ApiService::answer_post(const Route& route, const std::string& body, std::shared_ptr<HttpReply> reply,
-                             Generation::Clock::time_point arrival) {
+void ApiService::answer_post(const Route& route, const std::string& body,
+                             const std::shared_ptr<HttpReply>& reply, Generation::Clock::time_point arrival) {
   try {
     const Field fields = Field::parse(body);
     if (route.answer != nullptr) {

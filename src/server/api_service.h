@@ -26,7 +26,7 @@ class ApiService final : public HttpService {
   struct Route;
 
   static const Route& find_route(const HttpRequest& request);
-  void answer_post(const Route& route, const std::string& body, std::shared_ptr<HttpReply> reply,
+  void answer_post(const Route& route, const std::string& body, const std::shared_ptr<HttpReply>& reply,
                    Generation::Clock::time_point arrival);
   HttpResponse answer_get(std::string_view path) const;
 
