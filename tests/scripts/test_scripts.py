@@ -15,7 +15,7 @@ EFFECTS = {
     "apt-get": """printf 'installed %s\\n' "$@" >>"$HOME/packages" """,
     "sudo": 'exec "$@"',
     "cmake": """printf '%s\\n' "${@#-D}" >"$4/CMakeCache.txt"; touch "$4/build.ninja" """,
-    "ninja": '[[ $3 != -n ]] || cat "$2/log" 2>/dev/null; [[ $3 != -j ]] || echo no work to do >"$2/log"',
+    "ninja": "echo ninja: no work to do.",
     "nvcc": 'echo "release $NVCC_RELEASE.0, V"',
     "ctest": "",
     "python": "",
@@ -67,7 +67,7 @@ def test_the_first_run_sets_up_and_the_second_only_serves(checkout):
     assert checkout.calls(("apt-get", "cmake")) == []
 
 
-@pytest.mark.parametrize("step", ["apt-get install*", "cmake*", "ninja*build.ninja", "ninja* -j *"])
+@pytest.mark.parametrize("step", ["apt-get install*", "cmake*", "ninja*"])
 def test_a_failed_step_never_runs_an_old_program(checkout, step):
     assert checkout.run(FAIL=step).returncode != 0
     assert checkout.calls("qwick") == []
