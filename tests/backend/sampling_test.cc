@@ -298,6 +298,7 @@ TEST(Sampling, QuickBias) {
     Random random(8);
     for (int step = 0; step < 4; ++step) {
       std::vector<Draw> draws;
+      draws.reserve(4);
       for (int slot = 0; slot < 4; ++slot) {
         draws.push_back(
             {slot, draw_logits(5003, step, random), {.temperature = slot * 0.5F, .top_k = 5 * slot}, {}, 2});
@@ -371,6 +372,7 @@ TEST(Sampling, DrawsFollowTheSoftmax) {
 
   check_sampling("distribution", kVocabulary, kNumSlots, [&](Sampler& sampler, Verdict& verdict) {
     std::vector<Draw> draws;
+    draws.reserve(kNumSlots);
     for (int slot = 0; slot < kNumSlots; ++slot) {
       draws.push_back(
           {slot, logits, {.temperature = kTemperature, .top_k = kKept, .seed = static_cast<uint64_t>(slot)}});

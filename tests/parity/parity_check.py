@@ -81,19 +81,34 @@ def _read_floats(path: Path) -> torch.Tensor:
 
 
 @dataclass(frozen=True)
+class RowErrors:
+    """Of each row's largest error. In trained models one touchy row can set `worst`, but not `median`."""
+
+    worst: float
+    median: float
+
+    @staticmethod
+    def between(actual: torch.Tensor, expected: torch.Tensor) -> "RowErrors":
+        errors = (actual - expected).abs().flatten(1).amax(1)
+        return RowErrors(errors.max().item(), errors.median().item())
+
+
+@dataclass(frozen=True)
 class Finding:
     name: str
-    error: float
-    tolerance: float
+    ours: RowErrors
+    reference: RowErrors  # its own, at our precision
     remark: str
 
     @property
     def ratio(self) -> float:
-        return self.error / self.tolerance
+        """The error over its tolerance."""
+        worst, median = self.ours.worst / self.reference.worst, self.ours.median / self.reference.median
+        return max(worst, median) / TOLERANCE_FACTOR
 
     @property
     def passes(self) -> bool:
-        return self.error <= self.tolerance  # false for a NaN
+        return self.ratio <= 1  # false for a NaN
 
 
 class Comparison:
@@ -164,11 +179,10 @@ class Comparison:
             first += len(rows)
             is_short = all(len(rows_of(step)) <= MAX_SHORT_ROWS for step in steps)
             narrow = self._in_short_steps if is_short else self._in_long_steps
-            own_error = (narrow.logits[rows] - self.exact.logits[rows]).abs().max().item()
-            errors = (ours - expected.logits[rows]).abs().amax(1)
+            errors = RowErrors.between(ours, expected.logits[rows])
+            own_errors = RowErrors.between(narrow.logits[rows], self.exact.logits[rows])
             num_same = int((ours.argmax(1) == expected.logits[rows].argmax(1)).sum())
-            remark = f"worst in row {int(errors.argmax())}; same top token in {num_same} of {len(rows)}"
-            findings.append(Finding(mode, errors.max().item(), TOLERANCE_FACTOR * own_error, remark))
+            findings.append(Finding(mode, errors, own_errors, f"same top token in {num_same} of {len(rows)}"))
         return findings
 
     def compare_routing(self, expected: Outputs) -> list[Finding]:
@@ -180,21 +194,21 @@ class Comparison:
         sizes = [len(rows_of(step)) * num_layers * (num_experts + 1) for step in self._steps]
         by_step = [part.view(num_layers, -1, num_experts + 1) for part in self._scores.split(sizes)]
         ours = torch.cat(by_step, 1).transpose(0, 1)[..., :num_experts]
-        own_error = (self._in_long_steps.scores - self.exact.scores).abs().max().item()
+        own_errors = RowErrors.between(self._in_long_steps.scores[rows], self.exact.scores[rows])
         chosen = ours.topk(expected.experts.shape[2]).indices
         is_same = (chosen.sort().values == expected.experts[rows].sort().values).all(2)
         remark = f"same experts in {int(is_same.sum())} of {is_same.numel()} choices"
-        error = (ours - expected.scores[rows]).abs().max().item()
-        return [Finding("router scores", error, TOLERANCE_FACTOR * own_error, remark)]
+        return [Finding("router scores", RowErrors.between(ours, expected.scores[rows]), own_errors, remark)]
 
     def findings(self) -> list[Finding]:
         return self.compare_logits(self.exact) + self.compare_routing(self.exact)
 
 
 def format_findings(findings: list[Finding]) -> str:
-    lines = [f"{'':15}{'error':>10}{'tolerance':>11}{'ratio':>7}"]
+    lines = [f"{'':14}{'worst row':>11}{'allowed':>9}{'median row':>12}{'allowed':>9}{'ratio':>7}"]
     lines += [
-        f"{each.name:15}{each.error:10.3g}{each.tolerance:11.3g}{each.ratio:7.2f}"
+        f"{each.name:14}{each.ours.worst:11.3g}{TOLERANCE_FACTOR * each.reference.worst:9.3g}"
+        f"{each.ours.median:12.3g}{TOLERANCE_FACTOR * each.reference.median:9.3g}{each.ratio:7.2f}"
         f"  {'ok' if each.passes else 'FAILED'}  {each.remark}"
         for each in findings
     ]
