@@ -204,6 +204,9 @@ void run(const Options& options) {
   }
   for (const int context : options.contexts) {
     driver->prefill(max_batch, context);
+    // On a shared machine this drifts within seconds.
+    const double read_rate = backend->measure_rates().read_bytes_per_second;
+    fmt::print("limits: read {:.1f} GB/s\n", read_rate / 1e9);
     const double cache_bytes =
         static_cast<double>(footprint.slot_bytes + footprint.page_bytes * context / kPageTokens);
     for (const int batch : options.batches) {
@@ -211,7 +214,7 @@ void run(const Options& options) {
       const double seconds =
           median_seconds(options.num_repeats, [&] { driver->decode(batch, options.num_steps); }) /
           options.num_steps;
-      const double share = 100 / seconds / rates.read_bytes_per_second;
+      const double share = 100 / seconds / read_rate;
       fmt::print(
           "decode {:3} at {:6}: {:7.3f} ms, {:8.1f} tok/s, {:5.1f}% of reading ({:.1f}% with caches)\n",
           batch, context, seconds * 1e3, batch / seconds, share * workload.weight_bytes(batch),
