@@ -3,6 +3,7 @@
 // The plain kinds of memory behind the interface's handles.
 
 #include <algorithm>
+#include <cstring>
 #include <vector>
 
 #include "backend/backend.h"
@@ -36,20 +37,25 @@ inline const FloatRows& rows_of(const Activations& activations) {
 }
 
 // Pages or slots of equal size, each of which becomes resident when it is first used.
-template <typename Handle>
-class LazyCache : public Handle {
+class LazyEntries {
  public:
-  LazyCache(int count, size_t entry_bytes)
+  LazyEntries(int count, size_t entry_bytes)
       : entry_bytes_(entry_bytes), bytes_(count * entry_bytes, Paging::kSmall) {}
-  static const LazyCache& of(const Handle& handle) { return static_cast<const LazyCache&>(handle); }
 
   std::byte* entry(int index) const { return bytes_.data() + index * entry_bytes_; }
+  void copy(int from, int to) const { std::memmove(entry(to), entry(from), entry_bytes_); }
   // All ones is a NaN of any width.
   void poison() const { std::ranges::fill(bytes_.span(), std::byte{0xff}); }
 
  private:
   size_t entry_bytes_;
   Buffer<std::byte> bytes_;
+};
+
+template <typename Handle>
+struct LazyCache : Handle, LazyEntries {
+  using LazyEntries::LazyEntries;
+  static const LazyCache& of(const Handle& handle) { return static_cast<const LazyCache&>(handle); }
 };
 
 }  // namespace qwick::cpu

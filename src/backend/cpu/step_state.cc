@@ -12,11 +12,13 @@ StepState::StepState(const ModelConfig& config, const StepLimits& limits)
       vocab_size_(config.vocab_size),
       pages_a_slot_(ceil_div(limits.max_length, kPageTokens)),
       frequencies_(config.rope_frequencies),
+      rope_scale_(config.rope_scale),
       cursors_(limits.num_slots),
       page_tables_(page_offset(limits.num_slots, 0), Paging::kSmall),
       counts_(static_cast<size_t>(limits.num_slots) * vocab_size_, Paging::kSmall),
       rotations_(rotation_offset(limits.max_rows)) {
   sequences_.reserve(limits.num_slots);
+  snapshots_.reserve(kMaxStepSnapshots);
   rows_.reserve(limits.max_rows);
   logit_rows_.reserve(limits.max_logit_rows);
 }
@@ -32,20 +34,61 @@ void StepState::begin(const StepPlan& plan) {
     throw Error("a step of {} rows and {} logit rows is beyond the limits of {} and {}", plan.tokens.size(),
                 plan.logit_rows.size(), limits_.max_rows, limits_.max_logit_rows);
   }
+  for (const Transfer& transfer : plan.transfers) {
+    if (transfer.route != Transfer::kOnDevice) throw Error("the CPU has no memory apart from the host's");
+    if (transfer.kind == Transfer::kSlot) cursors_[transfer.to] = cursors_[transfer.from];
+  }
   for (const auto& [slot, index, page] : plan.pages) page_tables_.data()[page_offset(slot, index)] = page;
   for (const HistoryReset& reset : plan.history_resets) reset_history(reset, plan.history_tokens);
+  draft_depth_ = plan.draft_depth;
+  snapshots_ = plan.snapshots;
   logit_rows_ = plan.logit_rows;
   biases_ = plan.biases;
 
   sequences_.clear();
   rows_.clear();
-  for (const StepSequence& sequence : plan.sequences) {
+  for (const StepSequence& sequence : plan.sequences) add_sequence(sequence, plan.tokens);
+  for (const StepSnapshot& snapshot : snapshots_) {
+    cursors_[snapshot.slot] = snapshot_cursor(snapshot, sequences_[snapshot.sequence]);
+  }
+}
+
+void StepState::finish(std::span<TokenResult> results) {
+  // One sequence's draws so far, and which logit rows gave them.
+  TokenId drawn[kMaxShortRows] = {};
+  size_t indexes[kMaxShortRows] = {};
+  int num_drawn = 0;
+  for (size_t index = 0; index < results.size(); ++index) {
+    if (logit_rows_[index].target != kSample) continue;
+    const ResolvedSequence& sequence = sequence_of(logit_rows_[index].row);
     SlotCursor& cursor = cursors_[sequence.slot];
-    const int position = sequences_.emplace_back(advance(sequence, cursor)).position;
-    for (int i = 0; i < sequence.num_rows; ++i) {
-      const TokenId token = plan.tokens[sequence.first_row + i];
-      add_row({token == kLastSampled ? cursor.last_sampled : token, sequence.slot, position + i});
+    if (draft_depth_ >= 0) {
+      cursor.drafts[draft_depth_] = results[index].token;
+      continue;
     }
+    drawn[num_drawn] = results[index].token;
+    indexes[num_drawn++] = index;
+    if (num_drawn <= sequence.num_drafts) continue;
+
+    const int num_staying = accept_draws(drawn, sequence.num_drafts, cursor);
+    for (int i = 0; i < num_drawn; ++i) {
+      results[indexes[i]].stays = i < num_staying ? 1 : 0;
+      if (i < num_staying && logit_rows_[indexes[i]].sampling.has_penalties())
+        ++counts(sequence.slot)[drawn[i]];
+    }
+    num_drawn = 0;
+  }
+}
+
+void StepState::add_sequence(const StepSequence& planned, std::span<const TokenId> tokens) {
+  SlotCursor& cursor = cursors_[planned.slot];
+  const int index = static_cast<int>(sequences_.size());
+  const ResolvedSequence& sequence = sequences_.emplace_back(advance(planned, draft_depth_, cursor));
+  for (int i = 0; i < sequence.num_rows; ++i) {
+    add_row({cursor.resolve(tokens[sequence.first_row + i]), index, sequence.position + i});
+  }
+  for (int row = sequence.first_row; row < num_rows(); ++row) {
+    if (const int count = sequence.drafts_through(row); count > 0) cursor.drafts[count - 1] = token(row);
   }
 }
 
@@ -55,8 +98,8 @@ void StepState::add_row(const Row& row) {
   for (size_t pair = 0; pair < frequencies_.size(); ++pair) {
     // The models were trained with the angle rounded to FP32.
     const float angle = static_cast<float>(row.position) * frequencies_[pair];
-    cosines[pair] = std::cos(angle);
-    sines[pair] = std::sin(angle);
+    cosines[pair] = rope_scale_ * std::cos(angle);
+    sines[pair] = rope_scale_ * std::sin(angle);
   }
   rows_.push_back(row);
 }

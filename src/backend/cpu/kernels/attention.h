@@ -18,6 +18,8 @@ class Attention {
 
   // Shares out the work of the step that has just begun, for all layers.
   void plan();
+  void cache_keys(const FloatRows& projected, const AttentionWeights& weights,
+                  const LazyCache<KvCache>& cache);
   void run(const FloatRows& projected, const AttentionWeights& weights, const LazyCache<KvCache>& cache,
            const FloatRows& out);
 
@@ -56,16 +58,19 @@ class Attention {
   int head_of(const Task& task, int query) const {
     return task.kv_head * group_size() + (task.first_query + query) % group_size();
   }
-  uint16_t* keys_of(const Layer& layer, int slot, int page_index, int kv_head) const;
+  std::byte* keys_of(const Layer& layer, int slot, int page_index, int kv_head) const;
 
   void split_long_tasks();
   void norm_and_rotate(const float* head, const float* gains, float factor, int row, float* out) const;
+  template <typename Format>
   void write_cache(const Layer& layer, const Write& write, int kv_head) const;
   void attend(const Layer& layer, const Task& task, Softmax& softmax) const;
-  void write_output(const Layer& layer, const Task& task, std::span<const Softmax> partials) const;
+  void write_output(const Layer& layer, const Task& task, std::span<const Softmax> partials,
+                    const FloatRows& rows) const;
 
   AttentionShape shape_;
   float epsilon_;
+  WeightFormat format_;  // of the cache
   const StepState& step_;
   ThreadPool& pool_;
   std::vector<Write> writes_;

@@ -1,10 +1,12 @@
 // Every operation runs to its end on the pool before it returns.
 
 #include <optional>
+#include <queue>
 
 #include "backend/cpu/kernels/attention.h"
 #include "backend/cpu/kernels/delta_rule.h"
 #include "backend/cpu/kernels/feed_forward.h"
+#include "backend/cpu/kernels/hidden_states.h"
 #include "backend/cpu/kernels/rates.h"
 #include "backend/cpu/kernels/sampling.h"
 #include "base/host_limits.h"
@@ -16,7 +18,8 @@ namespace {
 // The most values that a projection takes in.
 size_t input_values(const ModelConfig& config, const StepLimits& limits) {
   return static_cast<size_t>(std::max(limits.max_rows, limits.max_logit_rows)) *
-         std::max({config.hidden_size, config.attention.output_width(), config.delta.output_width()});
+         std::max({(limits.has_mtp_layer ? 2 : 1) * config.hidden_size, config.attention.output_width(),
+                   config.delta.output_width()});
 }
 
 class CpuBackend : public Backend {
@@ -52,13 +55,13 @@ class CpuBackend : public Backend {
 
   void configure(const ModelConfig& config, const StepLimits& limits) override {
     config_ = config;
-    num_slots_ = limits.num_slots;
+    limits_ = limits;
     step_ = StepState(config, limits);
     input_ = OperandBuffer(input_values(config, limits));
     attention_.emplace(config, limits, step_, pool_);
     feed_forward_.emplace(config, limits.max_rows, pool_);
     sampling_scratch_ = Buffer<float>(pool_.num_threads() * sampling_scratch_size(config.vocab_size));
-    results_.reserve(limits.max_logit_rows);
+    row_masks_.reserve(limits.max_logit_rows);
   }
 
   std::unique_ptr<Matrix> load_matrix(const StoredMatrix& stored) override {
@@ -74,29 +77,51 @@ class CpuBackend : public Backend {
   }
 
   std::unique_ptr<KvCache> make_kv_cache(int num_pages) override {
-    return std::make_unique<LazyCache<KvCache>>(num_pages, kv_page_bytes(config_.attention));
+    return make_cache<KvCache>(Transfer::kPage, num_pages,
+                               kv_page_bytes(config_.attention, limits_.kv_format));
   }
 
   std::unique_ptr<DeltaCache> make_delta_cache() override {
-    return std::make_unique<LazyCache<DeltaCache>>(num_slots_, delta_state_bytes(config_.delta));
+    return make_cache<DeltaCache>(Transfer::kSlot, limits_.num_slots, delta_state_bytes(config_.delta));
+  }
+
+  std::unique_ptr<HiddenCache> make_hidden_cache() override {
+    return make_cache<HiddenCache>(Transfer::kSlot, limits_.num_slots,
+                                   hidden_slot_bytes(config_.hidden_size));
   }
 
   void begin_step(const StepPlan& plan) override {
     step_.begin(plan);
     attention_->plan();
-  }
-
-  void end_step(Activations& logits) override {
-    const std::span rows = step_.logit_rows();
-    results_.resize(rows.size());
-    pool_.for_each(static_cast<int>(rows.size()), [&](int index, int thread) {
-      float* scratch = sampling_scratch_.data() + thread * sampling_scratch_size(config_.vocab_size);
-      results_[index] =
-          sample(rows[index], std::span(rows_of(logits).row(index), config_.vocab_size), step_, scratch);
+    if (plan.transfers.empty()) return;
+    pool_.for_each(static_cast<int>(caches_.size()), [&](int index, int) {
+      for (const Transfer& transfer : plan.transfers) {
+        if (transfer.kind == caches_[index].kind) caches_[index].entries->copy(transfer.from, transfer.to);
+      }
     });
   }
 
-  std::vector<TokenResult> collect_step() override { return results_; }
+  void end_step(Activations& logits, const TokenMasks& masks) override {
+    const std::span rows = step_.logit_rows();
+    row_masks_.assign(rows.size(), nullptr);
+    for (size_t i = 0; i < masks.logit_rows.size(); ++i) {
+      row_masks_[masks.logit_rows[i]] = &masks.words[i * ceil_div(config_.vocab_size, 32)];
+    }
+    std::vector<TokenResult>& results = uncollected_.emplace(rows.size());
+    pool_.for_each(static_cast<int>(rows.size()), [&](int index, int thread) {
+      float* scratch = sampling_scratch_.data() + thread * sampling_scratch_size(config_.vocab_size);
+      results[index] = sample(rows[index], std::span(rows_of(logits).row(index), config_.vocab_size),
+                              row_masks_[index], step_, scratch);
+    });
+    step_.finish(results);
+  }
+
+  std::vector<TokenResult> collect_step() override {
+    if (uncollected_.empty()) throw Error("there is no step to collect");
+    std::vector<TokenResult> results = std::move(uncollected_.front());
+    uncollected_.pop();
+    return results;
+  }
 
   void embed(const Matrix& table, Activations& residual) override {
     pool_.for_each_in_runs(step_.num_rows(), [&](int row, int) {
@@ -116,6 +141,10 @@ class CpuBackend : public Backend {
   void attend(Activations& projected, const AttentionWeights& weights, KvCache& cache,
               Activations& out) override {
     attention_->run(rows_of(projected), weights, LazyCache<KvCache>::of(cache), rows_of(out));
+  }
+
+  void cache_keys(Activations& projected, const AttentionWeights& weights, KvCache& cache) override {
+    attention_->cache_keys(rows_of(projected), weights, LazyCache<KvCache>::of(cache));
   }
 
   void delta_rule(Activations& projected, const DeltaWeights& weights, DeltaCache& cache,
@@ -153,6 +182,19 @@ class CpuBackend : public Backend {
     project(in, packed(head), {rows_of(logits).row(0), rows_of(logits).stride}, pool_);
   }
 
+  void pair_with_previous(const Matrix& table, const Activations& residual, const PairingNorms& norms,
+                          const HiddenCache& cache, Activations& pairs, Activations& out) override {
+    const HiddenStates states = hidden_states(residual, norms.final, cache);
+    pool_.for_each_in_runs(step_.num_rows(), [&](int row, int) {
+      states.pair(row, packed(table), norms, rows_of(pairs).row(row));
+      std::fill_n(rows_of(out).row(row), rows_of(out).width, 0);
+    });
+  }
+
+  void keep_hidden(const Activations& residual, const Norm& norm, HiddenCache& cache) override {
+    hidden_states(residual, norm, cache).keep(pool_);
+  }
+
   std::vector<float> read(const Activations& activations, int num_rows) override {
     const FloatRows& rows = rows_of(activations);
     std::vector<float> values;
@@ -170,8 +212,26 @@ class CpuBackend : public Backend {
 
   void poison(KvCache& cache) override { LazyCache<KvCache>::of(cache).poison(); }
   void poison(DeltaCache& cache) override { LazyCache<DeltaCache>::of(cache).poison(); }
+  void poison(HiddenCache& cache) override { LazyCache<HiddenCache>::of(cache).poison(); }
 
  private:
+  // A cache, and the transfers that cover it.
+  struct KnownCache {
+    Transfer::Kind kind;
+    const LazyEntries* entries;
+  };
+
+  template <typename Handle>
+  std::unique_ptr<Handle> make_cache(Transfer::Kind kind, int count, size_t entry_bytes) {
+    auto cache = std::make_unique<LazyCache<Handle>>(count, entry_bytes);
+    caches_.push_back({kind, cache.get()});
+    return cache;
+  }
+
+  HiddenStates hidden_states(const Activations& residual, const Norm& norm, const HiddenCache& cache) const {
+    return {step_, rows_of(residual), norm, config_.norm_epsilon, LazyCache<HiddenCache>::of(cache)};
+  }
+
   Operand input_for(const Matrix& weights, int num_rows) const {
     return input_.view(num_rows, packed(weights).columns(), packed(weights).depths());
   }
@@ -179,13 +239,15 @@ class CpuBackend : public Backend {
   const char* instruction_set_;
   ThreadPool pool_;
   ModelConfig config_;
-  int num_slots_ = 0;
+  StepLimits limits_;
+  std::vector<KnownCache> caches_;
   StepState step_;
   OperandBuffer input_;
   std::optional<Attention> attention_;
   std::optional<FeedForward> feed_forward_;
-  Buffer<float> sampling_scratch_;  // for each thread
-  std::vector<TokenResult> results_;
+  Buffer<float> sampling_scratch_;          // for each thread
+  std::vector<const uint32_t*> row_masks_;  // for each logit row; null for none
+  std::queue<std::vector<TokenResult>> uncollected_;
 };
 
 }  // namespace

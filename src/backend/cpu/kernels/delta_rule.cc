@@ -111,43 +111,78 @@ class HeadScan {
       : layer_(layer),
         sequence_(sequence),
         key_head_(key_head),
-        own_(*reinterpret_cast<KeyHeadState*>(layer.cache.entry(sequence.slot) +
-                                              key_head * key_head_bytes(layer.shape))),
-        value_heads_(reinterpret_cast<ValueHeadState*>(&own_ + 1),
-                     layer.shape.num_value_heads / layer.shape.num_key_heads),
-        ring_size_(sequence.position - sequence.folded) {}
-
-  void run() {
-    if (sequence_.folded == 0) {
+        own_(state_in(sequence.slot)),
+        value_heads_(value_heads_of(own_)),
+        ring_size_(sequence.position - sequence.folded) {
+    if (sequence.folded == 0) {
       for (ValueHeadState& head : value_heads_) std::memset(head.state, 0, sizeof(head.state));
     }
-    if (sequence_.is_short()) {
-      fold(sequence_.fold_until - sequence_.folded);
-      append(0, sequence_.num_rows);
-      return;
-    }
-    for (int done = 0; done < sequence_.num_rows;) {
-      const int count = std::min(sequence_.num_rows - done, kRingTokens - ring_size_);
-      if (count > 0) append(done, count);
+  }
+
+  void run_short() {
+    fold(sequence_.fold_until - sequence_.folded);
+    append(0, sequence_.num_rows);
+  }
+
+  // Goes on until the state holds the sequence's first `num_rows` rows.
+  void scan_until(int num_rows) {
+    while (num_scanned_ < num_rows) {
+      const int count = std::min(num_rows - num_scanned_, kRingTokens - ring_size_);
+      if (count > 0) append(num_scanned_, count);
       fold(ring_size_);
-      done += count;
+      num_scanned_ += count;
+    }
+  }
+
+  // Leaves in `slot` all that is needed to go on from where the scan stands.
+  void take_snapshot(int slot) const {
+    KeyHeadState& copy = state_in(slot);
+    const auto copy_inputs = [&](int channel, const Head* saved_inputs, Head* out) {
+      for (int index = std::max(num_scanned_ - (kConvTaps - 1), -sequence_.position); index < num_scanned_;
+           ++index) {
+        std::copy_n(conv_input(channel, saved_inputs, index), kSize, out[conv_entry(index)]);
+      }
+    };
+    copy_inputs(query_channel(), own_.query_conv_inputs, copy.query_conv_inputs);
+    copy_inputs(key_channel(), own_.key_conv_inputs, copy.key_conv_inputs);
+    for (int index = 0; index < std::ssize(value_heads_); ++index) {
+      ValueHeadState& head = value_heads_of(copy)[index];
+      std::memcpy(head.state, value_heads_[index].state, sizeof(head.state));
+      copy_inputs(value_channel(index), value_heads_[index].conv_inputs, head.conv_inputs);
     }
   }
 
  private:
+  KeyHeadState& state_in(int slot) const {
+    return *reinterpret_cast<KeyHeadState*>(layer_.cache.entry(slot) +
+                                            key_head_ * key_head_bytes(layer_.shape));
+  }
+  std::span<ValueHeadState> value_heads_of(KeyHeadState& state) const {
+    return {reinterpret_cast<ValueHeadState*>(&state + 1),
+            static_cast<size_t>(layer_.shape.num_value_heads / layer_.shape.num_key_heads)};
+  }
+
+  int value_head_at(int index) const { return key_head_ * static_cast<int>(value_heads_.size()) + index; }
+  int query_channel() const { return key_head_ * kSize; }
+  int key_channel() const { return layer_.shape.key_offset() + key_head_ * kSize; }
+  int value_channel(int index) const { return layer_.shape.value_offset() + value_head_at(index) * kSize; }
+
   const float* projected(int index) const { return layer_.projected.row(sequence_.first_row + index); }
+  int conv_entry(int index) const { return (sequence_.position + index) % kConvRingTokens; }
+
+  // Rows before the sequence's first have negative indexes.
+  const float* conv_input(int channel, const Head* saved_inputs, int index) const {
+    static constexpr Head kBeforeTheStart = {};
+    if (index >= 0) return projected(index) + channel;
+    return sequence_.position + index >= 0 ? saved_inputs[conv_entry(index)] : kBeforeTheStart;
+  }
 
   // Convolves one head's channels for rows [first, first + count) of the sequence, into every `stride`-th of
   // `out`.
   void convolve(int channel, Head* saved_inputs, int first, int count, Head* out, int stride) const {
-    static constexpr Head kBeforeTheStart = {};
     const float* inputs[kRingTokens + kConvTaps - 1];
     for (int i = 0; i < count + kConvTaps - 1; ++i) {
-      const int index = first + i - (kConvTaps - 1);
-      const int position = sequence_.position + index;
-      inputs[i] = index >= 0      ? projected(index) + channel
-                  : position >= 0 ? saved_inputs[position % kConvRingTokens]
-                                  : kBeforeTheStart;
+      inputs[i] = conv_input(channel, saved_inputs, first + i - (kConvTaps - 1));
     }
     const float* weights = floats_of(layer_.weights.conv.get()) + channel * kConvTaps;
     for (int column = 0; column < kSize; column += kLanes) {
@@ -162,8 +197,7 @@ class HeadScan {
       }
     }
     for (int index = std::max(first, sequence_.num_rows - kConvRingTokens); index < first + count; ++index) {
-      std::copy_n(projected(index) + channel, kSize,
-                  saved_inputs[(sequence_.position + index) % kConvRingTokens]);
+      std::copy_n(projected(index) + channel, kSize, saved_inputs[conv_entry(index)]);
     }
   }
 
@@ -173,8 +207,8 @@ class HeadScan {
 
   void append(int first, int count) {
     HWY_ALIGN Head probes[2 * kRingTokens];  // each token's key, then its query
-    convolve(layer_.shape.key_offset() + key_head_ * kSize, own_.key_conv_inputs, first, count, probes, 2);
-    convolve(key_head_ * kSize, own_.query_conv_inputs, first, count, probes + 1, 2);
+    convolve(key_channel(), own_.key_conv_inputs, first, count, probes, 2);
+    convolve(query_channel(), own_.query_conv_inputs, first, count, probes + 1, 2);
     for (int i = 0; i < count; ++i) {
       normalise(probes[2 * i], 1);
       normalise(probes[2 * i + 1], 1 / std::sqrt(static_cast<float>(kSize)));
@@ -193,7 +227,7 @@ class HeadScan {
   void append_values(int index, int first, int count, const Head* probes, const Ring* overlaps) const {
     const DeltaShape& shape = layer_.shape;
     ValueHeadState& head = value_heads_[index];
-    const int value_head = key_head_ * static_cast<int>(value_heads_.size()) + index;
+    const int value_head = value_head_at(index);
     for (int i = 0; i < count; ++i) {
       const float a = projected(first + i)[shape.a_offset() + value_head] +
                       floats_of(layer_.weights.dt_bias.get())[value_head];
@@ -201,8 +235,7 @@ class HeadScan {
       head.log_decays[ring_size_ + i] = floats_of(layer_.weights.decay_rate.get())[value_head] * softplus;
     }
     const Decays decays(head.log_decays, ring_size_ + count);
-    convolve(shape.value_offset() + value_head * kSize, head.conv_inputs, first, count,
-             head.corrections + ring_size_, 1);
+    convolve(value_channel(index), head.conv_inputs, first, count, head.corrections + ring_size_, 1);
 
     // What the state before each token recalls for its key and its query: first the folded part, then the
     // ring's.
@@ -264,6 +297,7 @@ class HeadScan {
   KeyHeadState& own_;
   std::span<ValueHeadState> value_heads_;
   int ring_size_;
+  int num_scanned_ = 0;
 };
 
 }  // namespace
@@ -276,7 +310,18 @@ void run_delta_rule(const DeltaLayer& layer, const StepState& step, ThreadPool& 
   const int num_heads = layer.shape.num_key_heads;
   const std::span sequences = step.sequences();
   pool.for_each(static_cast<int>(sequences.size()) * num_heads, [&](int index, int) {
-    HeadScan(layer, sequences[index / num_heads], index % num_heads).run();
+    const ResolvedSequence& sequence = sequences[index / num_heads];
+    HeadScan scan(layer, sequence, index % num_heads);
+    if (sequence.is_short()) {
+      scan.run_short();
+      return;
+    }
+    for (const StepSnapshot& snapshot : step.snapshots()) {
+      if (snapshot.sequence != index / num_heads) continue;
+      scan.scan_until(snapshot.num_rows);
+      scan.take_snapshot(snapshot.slot);
+    }
+    scan.scan_until(sequence.num_rows);
   });
 }
 

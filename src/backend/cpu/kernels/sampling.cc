@@ -166,22 +166,46 @@ TokenId draw(Logits logits, const Sampling& sampling, int position, float* scrat
   return best;
 }
 
-// A copy with bias and penalties applied, if there are any. It stays finite.
-Logits adjust(Logits logits, int vocab_size, const LogitRow& row, const StepState& step, float* out) {
-  if (row.num_biases == 0 && !row.sampling.has_penalties()) return logits;
-  const auto finite = [](float logit) { return std::clamp(logit, kLowest, -kLowest); };
-  std::ranges::copy(logits, out);
-  for (const auto [token, bias] : step.biases(row)) out[token] = finite(out[token] + bias);
-  if (row.sampling.has_penalties()) {
-    const TokenCount* counts = step.counts(step.slot(row.row));
-    for (int first = 0; first < vocab_size; first += kLanes) {
-      const int end = std::min(first + kLanes, vocab_size);
-      if (hn::AllTrue(kWords, hn::Eq(hn::LoadN(kWords, counts + first, end - first), hn::Zero(kWords))))
-        continue;
-      for (int token = first; token < end; ++token)
-        out[token] = finite(penalise(out[token], counts[token], row.sampling));
+float keep_finite(float logit) { return std::clamp(logit, kLowest, -kLowest); }
+
+void apply_penalties(std::span<float> logits, const LogitRow& row, const StepState& step) {
+  const TokenCount* counts = step.counts(step.slot(row.row));
+  // The counts do not hold the drafts yet.
+  const std::span drafts = step.drafts_through(row.row);
+  float drafts_logits[kMaxDrafts];
+  for (size_t i = 0; i < drafts.size(); ++i) {
+    const TokenCount count = counts[drafts[i]] + std::ranges::count(drafts, drafts[i]);
+    drafts_logits[i] = keep_finite(penalise(logits[drafts[i]], count, row.sampling));
+  }
+  for (size_t first = 0; first < logits.size(); first += kLanes) {
+    const size_t end = std::min(first + kLanes, logits.size());
+    if (hn::AllTrue(kWords, hn::Eq(hn::LoadN(kWords, counts + first, end - first), hn::Zero(kWords))))
+      continue;
+    for (size_t token = first; token < end; ++token) {
+      logits[token] = keep_finite(penalise(logits[token], counts[token], row.sampling));
     }
   }
+  for (size_t i = 0; i < drafts.size(); ++i) logits[drafts[i]] = drafts_logits[i];
+}
+
+void apply_mask(std::span<float> padded, const uint32_t* mask) {
+  constexpr int kWordTokens = 32;
+  const auto lane_bits = hn::Shl(hn::Set(kWords, 1), hn::Iota(kWords, 0));
+  for (size_t first = 0; first < padded.size(); first += kLanes) {
+    const auto bits = hn::Set(kWords, mask[first / kWordTokens] >> first % kWordTokens);
+    const auto is_allowed = hn::RebindMask(kFloats, hn::TestBit(bits, lane_bits));
+    store(hn::IfThenElse(is_allowed, load(&padded[first]), splat(kNever)), &padded[first]);
+  }
+}
+
+// A copy with bias, penalties and mask applied, if there are any. Allowed tokens stay finite.
+Logits adjust(Logits logits, size_t vocab_size, const LogitRow& row, const uint32_t* mask,
+              const StepState& step, float* out) {
+  if (row.num_biases == 0 && !row.sampling.has_penalties() && mask == nullptr) return logits;
+  std::ranges::copy(logits, out);
+  for (const auto [token, bias] : step.biases(row)) out[token] = keep_finite(out[token] + bias);
+  if (row.sampling.has_penalties()) apply_penalties({out, vocab_size}, row, step);
+  if (mask != nullptr) apply_mask({out, logits.size()}, mask);
   return {out, logits.size()};
 }
 
@@ -208,20 +232,16 @@ void write_logprobs(Logits logits, int num_top, TokenResult& result) {
 
 size_t sampling_scratch_size(int vocab_size) { return 2 * round_up<size_t>(vocab_size, kLanes); }
 
-TokenResult sample(const LogitRow& row, std::span<float> logits, StepState& step, float* scratch) {
+TokenResult sample(const LogitRow& row, std::span<float> logits, const uint32_t* mask, const StepState& step,
+                   float* scratch) {
   TokenResult result{.token = std::max(row.target, 0), .is_finite = are_finite(logits)};
+  if (result.is_finite == 0) return result;
   const Logits padded = pad(logits.data(), logits.size());
   if (row.target == kSample) {
-    if (result.is_finite != 0) {
-      const Logits adjusted =
-          adjust(padded, static_cast<int>(logits.size()), row, step, scratch + padded.size());
-      result.token = draw(adjusted, row.sampling, step.position(row.row), scratch);
-    }
-    step.set_last_sampled(step.slot(row.row), result.token);
-    if (row.sampling.has_penalties()) ++step.counts(step.slot(row.row))[result.token];
+    const Logits adjusted = adjust(padded, logits.size(), row, mask, step, scratch + padded.size());
+    result.token = draw(adjusted, row.sampling, step.position(row.row), scratch);
   }
-  if (result.is_finite != 0 && row.num_top_logprobs >= 0)
-    write_logprobs(padded, row.num_top_logprobs, result);
+  if (row.num_top_logprobs >= 0) write_logprobs(padded, row.num_top_logprobs, result);
   return result;
 }
 

@@ -59,7 +59,7 @@ void multiply(const Operand& in, const Panel& panel, const TileProduct& product)
   const uint32_t* line = in.line<Format::kDepth>(product.first_row, product.first_column);
   auto [ahead, ahead_stride] = product.lookahead;
 
-  const int run_columns = Format::kHasScales ? kFp8Block : product.num_columns;
+  const int run_columns = Format::kHasScales ? std::min(kFp8Block, product.num_columns) : product.num_columns;
   for (int done = 0; done < product.num_columns; done += run_columns) {
     Sums<Format, kRows> sums;
     for (const Value* end = values + run_columns * kPanelWidth; values < end; line += kRows * kLineWords) {

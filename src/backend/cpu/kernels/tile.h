@@ -34,7 +34,7 @@ struct Lookahead {
 struct TileProduct {
   int first_row = 0;  // of a tile
   int first_column = 0;
-  int num_columns = 0;    // whole lines of the operand, and whole blocks of scales
+  int num_columns = 0;    // whole lines of the operand; whole blocks of scales, or part of one
   float* sums = nullptr;  // [tile's rows, kPanelWidth]
   int sums_stride = 0;
   bool adds = false;  // to what `sums` holds
