@@ -22,7 +22,7 @@ TensorAccount account_for(const FileSource& source, const TensorLayout& layout,
       continue;
     }
     TensorTotals& totals = kind == SpareTensor::kVision ? account.vision
-                           : kind == SpareTensor::kMtp  ? account.mtp
+                           : kind == SpareTensor::kMtp  ? account.spare_mtp
                                                         : account.rope_tables;
     ++totals.count;
     totals.bytes += tensor.bytes.size();

@@ -23,9 +23,9 @@ struct TensorTotals {
 
 // Where every tensor of the files went. All zero for dummy weights.
 struct TensorAccount {
-  TensorTotals decoder;
-  TensorTotals vision;  // left unread, as are the next two
-  TensorTotals mtp;
+  TensorTotals decoder;      // with the MTP layer
+  TensorTotals vision;       // left unread, as are the next two
+  TensorTotals spare_mtp;    // such as a second layer
   TensorTotals rope_tables;  // which old Llama files store, although the config gives them
 };
 

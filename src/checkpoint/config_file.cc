@@ -348,6 +348,8 @@ ConfigFile read_config(const std::filesystem::path& folder) {
                       .has_qkv_bias = family.has_qkv_bias,
                       .interleaves_delta_inputs = family.interleaves_delta_inputs,
                       .ties_head = top.flag("tie_word_embeddings", text.flag("tie_word_embeddings", false))};
+  const json* mtp_layers = text.find("mtp_num_hidden_layers");
+  layout.announces_mtp = mtp_layers != nullptr && *mtp_layers != 0;
   if (text.text("dtype", text.text("torch_dtype", "")) == "float16") layout.format = WeightFormat::kF16;
   read_quantisation(top.find("quantization_config") != nullptr ? top : text, layout);
 

@@ -19,6 +19,7 @@ struct TensorLayout {
   bool ties_head = false;
 
   // For dummy weights only: real ones go by what their files hold.
+  bool announces_mtp = false;
   WeightFormat format = WeightFormat::kBf16;
   bool is_fp8 = false;
   std::unordered_set<std::string> unquantised_modules;

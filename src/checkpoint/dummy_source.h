@@ -14,6 +14,7 @@ class DummySource final : public TensorSource {
   bool holds(const std::string& /*name*/, bool preferred) const override { return preferred; }
   StoredRows matrix(const std::string& name, const Shape& shape, MatrixRole role) override;
   std::vector<float> vector(const std::string& name, const Shape& shape, VectorRole role) override;
+  float scale(const std::string& /*name*/) override { return 1; }
 
  private:
   bool is_exempt_from_fp8(const std::string& name) const;

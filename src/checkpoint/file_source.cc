@@ -87,4 +87,16 @@ std::vector<float> FileSource::vector(const std::string& name, const Shape& shap
   return values;
 }
 
+float FileSource::scale(const std::string& name) {
+  if (const auto found = untaken_.find(name); found != untaken_.end()) {
+    Shape& shape = found->second.shape;
+    if (std::ranges::count(shape, 1) == std::ssize(shape)) shape = {1};
+  }
+  const float value = vector(name, {1}, VectorRole::kGain).front();
+  if (value <= 0 || !std::isnormal(value)) {
+    throw Error("{}: {} is {}, but must be positive", folder_.string(), name, value);
+  }
+  return value;
+}
+
 }  // namespace qwick

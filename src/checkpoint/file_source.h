@@ -18,6 +18,7 @@ class FileSource final : public TensorSource {
   bool holds(const std::string& name, bool /*preferred*/) const override { return untaken_.contains(name); }
   StoredRows matrix(const std::string& name, const Shape& shape, MatrixRole role) override;
   std::vector<float> vector(const std::string& name, const Shape& shape, VectorRole role) override;
+  float scale(const std::string& name) override;
 
   const TensorTotals& taken() const { return taken_; }
   const TensorTable& untaken() const { return untaken_; }

@@ -69,6 +69,8 @@ class DecoderReader {
       const StoredRows head = linear("lm_head", model_.vocab_size, hidden_, kSensitive);
       if (!layout_.ties_head || !have_same_bits(head, tensors.embedding.parts[0])) tensors.head = {{head}};
     }
+    // Files decide, since Qwen3-Next's config has no key for the layer, and fine-tuning often drops it.
+    if (layout_.is_hybrid && source_.holds("mtp.fc.weight", layout_.announces_mtp)) tensors.mtp = mtp();
     return tensors;
   }
 
@@ -84,6 +86,14 @@ class DecoderReader {
       for (float& gain : gains) gain += 1;
     }
     return gains;
+  }
+
+  MtpTensors mtp() {
+    return {.embedding_norm = norm("mtp.pre_fc_norm_embedding", hidden_),
+            .hidden_norm = norm("mtp.pre_fc_norm_hidden", hidden_),
+            .input = {{linear("mtp.fc", hidden_, 2 * hidden_, kSensitive)}},
+            .layer = layer("mtp.layers.0.", MixerKind::kAttention),
+            .final_norm = norm("mtp.norm", hidden_)};
   }
 
   LayerTensors layer(const std::string& prefix, MixerKind kind) {
@@ -103,6 +113,16 @@ class DecoderReader {
     return tensors;
   }
 
+  // Each quantiser has its own place for an FP8 cache's scales. `letter` is k or v.
+  std::optional<float> cache_scale(const std::string& prefix, char letter) {
+    for (const std::string& name :
+         {fmt::format("{}{}_scale", prefix, letter), fmt::format("{0}{1}_proj.{1}_scale", prefix, letter),
+          fmt::format("{}attn.{}_scale", prefix, letter)}) {
+      if (source_.holds(name, false)) return source_.scale(name);
+    }
+    return std::nullopt;
+  }
+
   AttentionTensors attention(const std::string& prefix) {
     const AttentionShape& shape = model_.attention;
     const int kv_width = shape.num_kv_heads * shape.head_size;
@@ -117,6 +137,8 @@ class DecoderReader {
       tensors.query_norm = norm(prefix + "q_norm", shape.head_size);
       tensors.key_norm = norm(prefix + "k_norm", shape.head_size);
     }
+    tensors.key_scale = cache_scale(prefix, 'k');
+    tensors.value_scale = cache_scale(prefix, 'v');
     tensors.output.parts = {linear(prefix + "o_proj", hidden_, shape.output_width())};
     return tensors;
   }
@@ -208,29 +230,6 @@ constexpr auto kVisionModules = std::to_array<std::string_view>(
     {"patch_embed.proj", "pos_embed", "blocks.#.norm1", "blocks.#.attn.qkv", "blocks.#.attn.proj",
      "blocks.#.norm2", "blocks.#.mlp.linear_fc1", "blocks.#.mlp.linear_fc2", "merger.norm",
      "merger.linear_fc1", "merger.linear_fc2"});
-constexpr auto kMtpModules =
-    std::to_array<std::string_view>({"fc", "norm", "pre_fc_norm_embedding", "pre_fc_norm_hidden"});
-constexpr auto kMtpLayerModules = std::to_array<std::string_view>({"input_layernorm",
-                                                                   "self_attn.q_proj",
-                                                                   "self_attn.k_proj",
-                                                                   "self_attn.v_proj",
-                                                                   "self_attn.o_proj",
-                                                                   "self_attn.q_norm",
-                                                                   "self_attn.k_norm",
-                                                                   "post_attention_layernorm",
-                                                                   "mlp.gate_proj",
-                                                                   "mlp.up_proj",
-                                                                   "mlp.down_proj",
-                                                                   "mlp.gate",
-                                                                   "mlp.experts.gate_up_proj",
-                                                                   "mlp.experts.down_proj",
-                                                                   "mlp.experts.#.gate_proj",
-                                                                   "mlp.experts.#.up_proj",
-                                                                   "mlp.experts.#.down_proj",
-                                                                   "mlp.shared_expert_gate",
-                                                                   "mlp.shared_expert.gate_proj",
-                                                                   "mlp.shared_expert.up_proj",
-                                                                   "mlp.shared_expert.down_proj"});
 
 std::string module_pattern(std::string_view name) {
   for (const std::string_view suffix : {"_scale_inv", ".weight", ".bias"}) {
@@ -265,7 +264,8 @@ SpareTensor classify_spare(const TensorLayout& layout, std::string_view name) {
   }
   if (is_among("model.visual.", kVisionModules) || is_among("visual.", kVisionModules))
     return SpareTensor::kVision;
-  if (is_among("mtp.", kMtpModules) || is_among("mtp.layers.#.", kMtpLayerModules)) return SpareTensor::kMtp;
+  // Drafts are checked, so leaving out a part of what makes them changes no answer.
+  if (name.starts_with("mtp.")) return SpareTensor::kMtp;
   return SpareTensor::kUnknown;
 }
 

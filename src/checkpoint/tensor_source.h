@@ -31,6 +31,8 @@ class TensorSource {
   // The last dimension gives the columns, and the others together the rows.
   virtual StoredRows matrix(const std::string& name, const Shape& shape, MatrixRole role) = 0;
   virtual std::vector<float> vector(const std::string& name, const Shape& shape, VectorRole role) = 0;
+  // One positive number, in a tensor of any rank.
+  virtual float scale(const std::string& name) = 0;
 };
 
 // The rows and columns of a tensor, with no values yet.

@@ -75,7 +75,7 @@ std::vector<const StoredMatrix*> matrices_of(const ModelTensors& tensors) {
   const auto add = [&](const FeedForwardTensors& network) {
     all.insert(all.end(), {&network.gate, &network.up, &network.down});
   };
-  for (const LayerTensors& layer : tensors.layers) {
+  const auto add_layer = [&](const LayerTensors& layer) {
     std::visit([&](const auto& mixer) { all.insert(all.end(), {&mixer.input, &mixer.output}); }, layer.mixer);
     if (const auto* experts = std::get_if<ExpertTensors>(&layer.feed_forward)) {
       all.push_back(&experts->router);
@@ -84,8 +84,13 @@ std::vector<const StoredMatrix*> matrices_of(const ModelTensors& tensors) {
     } else {
       add(std::get<FeedForwardTensors>(layer.feed_forward));
     }
-  }
+  };
+  std::ranges::for_each(tensors.layers, add_layer);
   if (tensors.head) all.push_back(&*tensors.head);
+  if (tensors.mtp) {
+    all.push_back(&tensors.mtp->input);
+    add_layer(tensors.mtp->layer);
+  }
   return all;
 }
 
@@ -108,14 +113,14 @@ void check_listing(const std::filesystem::path& source) {
   const Checkpoint checkpoint(folder.path());
 
   const TensorAccount& account = checkpoint.account();
-  EXPECT_EQ(account.decoder.count + account.vision.count + account.mtp.count, listing.stated.count);
-  EXPECT_EQ(account.decoder.bytes + account.vision.bytes + account.mtp.bytes, listing.stated.bytes);
+  EXPECT_EQ(account.decoder.count + account.vision.count, listing.stated.count);
+  EXPECT_EQ(account.decoder.bytes + account.vision.bytes, listing.stated.bytes);
   const auto count_under = [&](const char* prefix) {
     return std::ranges::count_if(listing.tensors,
                                  [&](const auto& entry) { return entry.first.starts_with(prefix); });
   };
   EXPECT_EQ(account.vision.count, count_under("model.visual."));
-  EXPECT_EQ(account.mtp.count, count_under("mtp."));
+  EXPECT_EQ(checkpoint.tensors().mtp.has_value(), count_under("mtp.") > 0);
 
   EXPECT_EQ(describe_segments(Checkpoint(source, LoadFormat::kDummy).tensors()),
             describe_segments(checkpoint.tensors()));

@@ -204,6 +204,56 @@ TEST_P(EachFormat, Qwen3NextIsDeinterleaved) {
             qkvz(512, 768), qkvz(1280, 1536), ba(0, 2), ba(4, 6), ba(2, 4), ba(6, 8)}));
 }
 
+TEST_P(EachFormat, TheMtpLayerIsFoundByItsTensors) {
+  add_hybrid("model.", true);
+  constexpr const char* kNext = R"({"model_type": "qwen3_next"})";
+  EXPECT_FALSE(open(R"({"model_type": "qwen3_next", "mtp_num_hidden_layers": 1})").tensors().mtp);
+
+  const std::string model_layer = "model.layers.1.";
+  for (const auto& [name, tensor] : TestTensors(tensors_)) {
+    if (name.starts_with(model_layer)) tensors_["mtp.layers.0." + name.substr(model_layer.size())] = tensor;
+  }
+  add("mtp.fc.weight", {kHidden, int64_t{2} * kHidden});
+  for (const char* norm :
+       {"norm", "pre_fc_norm_embedding", "pre_fc_norm_hidden", "layers.1.input_layernorm"}) {
+    add(fmt::format("mtp.{}.weight", norm), {kHidden});
+  }
+  const Checkpoint checkpoint = open(kNext, 2);
+  EXPECT_EQ(checkpoint.account().spare_mtp.count, 1);
+  ASSERT_TRUE(checkpoint.tensors().mtp);
+  const MtpTensors mtp = checkpoint.tensors().mtp.value_or(MtpTensors{});
+  EXPECT_EQ(mtp.embedding_norm, one_plus("mtp.pre_fc_norm_embedding.weight"));
+  EXPECT_EQ(mtp.hidden_norm, one_plus("mtp.pre_fc_norm_hidden.weight"));
+  EXPECT_EQ(mtp.final_norm, one_plus("mtp.norm.weight"));
+  EXPECT_EQ(mtp.input.decode(), stored("mtp.fc.weight"));
+  EXPECT_EQ(std::get<AttentionTensors>(mtp.layer.mixer).key_norm,
+            one_plus("mtp.layers.0.self_attn.k_norm.weight"));
+  EXPECT_EQ(std::get<ExpertTensors>(mtp.layer.feed_forward).routed.up.decode(),
+            join({stored("mtp.layers.0.mlp.experts.0.up_proj.weight"),
+                  stored("mtp.layers.0.mlp.experts.1.up_proj.weight")}));
+}
+
+TEST_F(SmallModel, CacheScalesAreReadFromAnyOfTheirPlaces) {
+  add_dense();
+  const auto scales = [&] {
+    const auto attention = std::get<AttentionTensors>(open(kLlama).tensors().layers[0].mixer);
+    return std::pair(attention.key_scale, attention.value_scale);
+  };
+  EXPECT_FALSE(scales().first);
+  const TestTensors plain = tensors_;
+  for (const auto& [key, value] : {std::pair{"k_scale", "v_scale"},
+                                   {"k_proj.k_scale", "v_proj.v_scale"},
+                                   {"attn.k_scale", "attn.v_scale"}}) {
+    tensors_ = plain;
+    tensors_[attention_ + key] = {"F32", {}};
+    tensors_[attention_ + value] = {"BF16", {1}};
+    EXPECT_EQ(scales().first, test_value(attention_ + key, 0));
+    EXPECT_EQ(scales().second, test_value(attention_ + value, 0));
+  }
+  folder_.write_tensors(tensors_, 1, /*is_sparse=*/true);
+  EXPECT_THAT(folder_.error(), HasSubstr("k_scale is 0, but must be positive"));
+}
+
 TEST_F(SmallModel, Qwen2HasBiasesAndPlainNorms) {
   add_dense();
   add(attention_ + "q_proj.bias", {256});
@@ -274,7 +324,8 @@ TEST_F(SmallModel, WrongTensorsAreNamed) {
       {{{"model.layers.2.input_layernorm.weight", {"BF16", {128}}}},
        "does not explain the tensor model.layers.2"},
       {{{"model.visual.deepstack.0.weight", {"BF16", {8}}}}, "does not explain the tensor model.visual.deep"},
-      {{{"mtp.layers.0.gain", {"BF16", {8}}}}, "does not explain the tensor mtp.layers.0.gain"},
+      {{{"mtp.fc.weight", {"BF16", {128, 256}}}}, "lacks the tensor mtp.pre_fc_norm_embedding.weight"},
+      {{{attention_ + "k_scale", {"F32", {2}}}}, "k_scale has shape [2]"},
   };
   for (const auto& [changes, message] : cases) {
     tensors_ = changes;
