@@ -9,6 +9,7 @@
 #include <chrono>
 #include <cmath>
 #include <map>
+#include <queue>
 
 #include "backend/device.h"
 #include "base/error.h"
@@ -24,6 +25,10 @@ struct Options {
   std::vector<int> prompts = {512};
   std::vector<int> batches = {1};
   std::vector<int> contexts = {128};
+  std::vector<int> drafts = {0};
+  bool keeps_mtp = false;
+  bool copies_drafts = false;
+  KvFormat kv_format = KvFormat::kBf16;
   int max_rows = 0;
   int num_steps = 32;
   int num_repeats = 3;
@@ -89,39 +94,46 @@ struct Workload {
 class Driver {
  public:
   Driver(Backend& backend, const Checkpoint& checkpoint, const StepLimits& limits, int num_pages,
-         const Sampling& sampling)
+         const Options& options)
       : backend_(backend),
         decoder_(backend, checkpoint.config(), checkpoint.tensors(), limits, num_pages),
         max_rows_(limits.max_rows),
         max_in_flight_(backend.traits().max_steps_in_flight),
         vocab_size_(checkpoint.config().vocab_size),
-        sampling_(sampling) {}
+        sampling_(options.sampling),
+        copies_drafts_(options.copies_drafts) {}
 
   // Replaces all sequences.
   void prefill(int num_sequences, int length) {
     lengths_.assign(num_sequences, 0);
+    num_pages_.assign(num_sequences, 0);
     next_page_ = 0;
     for (int slot = 0; slot < num_sequences; ++slot) {
       while (lengths_[slot] < length) {
         StepPlan plan;
         const int num_rows = std::min(length - lengths_[slot], max_rows_);
-        for (int row = 0; row < num_rows; ++row) {
-          plan.tokens.push_back(static_cast<TokenId>(random_bits(0, num_drawn_++) % vocab_size_));
-        }
-        add_sequence(slot, num_rows, lengths_[slot] + num_rows == length, plan);
+        for (int row = 0; row < num_rows; ++row) plan.tokens.push_back(random_token());
+        add_sequence(slot, num_rows, 0, plan);
+        lengths_[slot] += num_rows;
+        if (lengths_[slot] == length) add_draw(slot, num_rows - 1, plan);
         run(plan);
       }
     }
     collect_until(0);
   }
 
-  // With the first `batch` sequences.
-  void decode(int batch, int num_steps) {
-    for (int step = 0; step < num_steps; ++step) {
+  // With the first `batch` sequences. Each round takes all drafts of the last one back, accepted or not.
+  void decode(int batch, int num_drafts, int num_rounds) {
+    for (int round = 0; round < num_rounds; ++round) {
+      for (int depth = 0; depth < num_drafts && !copies_drafts_; ++depth) draft(batch, depth);
       StepPlan plan;
       for (int slot = 0; slot < batch; ++slot) {
-        plan.tokens.push_back(kLastSampled);
-        add_sequence(slot, 1, true, plan);
+        for (int row = 0; row <= num_drafts; ++row) {
+          add_draw(slot, static_cast<int>(plan.tokens.size()), plan);
+          plan.tokens.push_back(row > 0 && copies_drafts_ ? random_token() : drawn_token(row));
+        }
+        add_sequence(slot, num_drafts + 1, num_drafts, plan);
+        ++lengths_[slot];
       }
       run(plan);
     }
@@ -129,16 +141,37 @@ class Driver {
   }
 
  private:
-  // Its tokens are the plan's last.
-  void add_sequence(int slot, int num_rows, bool samples, StepPlan& plan) {
-    const int end_row = static_cast<int>(plan.tokens.size());
-    const int length = std::exchange(lengths_[slot], lengths_[slot] + num_rows);
-    plan.sequences.push_back({slot, end_row - num_rows, num_rows, length == 0, length, length + num_rows});
-    for (int index = ceil_div(length, kPageTokens); index * kPageTokens < length + num_rows; ++index) {
-      plan.pages.push_back({slot, index, next_page_++});
+  // The token that many places past a sequence's length.
+  static TokenId drawn_token(int offset) { return offset == 0 ? kLastSampled : drafted_token(offset - 1); }
+  TokenId random_token() { return static_cast<TokenId>(random_bits(0, num_drawn_++) % vocab_size_); }
+
+  void draft(int batch, int depth) {
+    StepPlan plan{.draft_depth = depth};
+    for (int slot = 0; slot < batch; ++slot) {
+      plan.tokens.push_back(drawn_token(depth));
+      add_sequence(slot, 1, 0, plan);
+      add_draw(slot, slot, plan);
     }
-    if (!samples) return;
-    plan.logit_rows.push_back({.row = end_row - 1, .sampling = sampling_});
+    run(plan);
+  }
+
+  // Its tokens are the plan's last.
+  void add_sequence(int slot, int num_rows, int num_drafts, StepPlan& plan) {
+    const int length = lengths_[slot];
+    const int end = length + std::max(plan.draft_depth, 0) + num_rows;
+    plan.sequences.push_back({.slot = slot,
+                              .first_row = static_cast<int>(plan.tokens.size()) - num_rows,
+                              .num_rows = num_rows,
+                              .start_length = length,
+                              .confirmed_length = length,
+                              .max_length = end,
+                              .num_drafts = num_drafts});
+    while (num_pages_[slot] * kPageTokens < end)
+      plan.pages.push_back({slot, num_pages_[slot]++, next_page_++});
+  }
+
+  void add_draw(int slot, int row, StepPlan& plan) const {
+    plan.logit_rows.push_back({.row = row, .sampling = sampling_});
     plan.logit_rows.back().sampling.seed = slot;
   }
 
@@ -146,13 +179,16 @@ class Driver {
     collect_until(max_in_flight_ - 1);
     decoder_.forward(plan);
     backend_.end_step(decoder_.logits());
-    ++num_in_flight_;
+    ++num_ungrouped_;
+    if (plan.draft_depth < 0) in_flight_.push(std::exchange(num_ungrouped_, 0));
   }
 
-  void collect_until(int num_left) {
-    for (; num_in_flight_ > num_left; --num_in_flight_) {
-      for (const TokenResult& result : backend_.collect_step()) {
-        if (result.is_finite == 0) throw Error("the logits are not finite");
+  void collect_until(size_t num_left) {
+    for (; in_flight_.size() > num_left; in_flight_.pop()) {
+      for (int step = 0; step < in_flight_.front(); ++step) {
+        for (const TokenResult& result : backend_.collect_step()) {
+          if (result.is_finite == 0) throw Error("the logits are not finite");
+        }
       }
     }
   }
@@ -163,11 +199,20 @@ class Driver {
   int max_in_flight_;
   int vocab_size_;
   Sampling sampling_;
+  bool copies_drafts_;
   std::vector<int> lengths_;
+  std::vector<int> num_pages_;
   int next_page_ = 0;
-  int num_in_flight_ = 0;
+  std::queue<int> in_flight_;  // the steps of each round, its draft steps included
+  int num_ungrouped_ = 0;
   uint64_t num_drawn_ = 0;
 };
+
+double time_round(Driver& driver, int batch, int num_drafts, const Options& options) {
+  driver.decode(batch, num_drafts, 1);
+  return median_seconds(options.num_repeats, [&] { driver.decode(batch, num_drafts, options.num_steps); }) /
+         options.num_steps;
+}
 
 void run(const Options& options) {
   const Checkpoint checkpoint(options.folder, LoadFormat::kDummy);
@@ -179,20 +224,28 @@ void run(const Options& options) {
              rates.read_bytes_per_second / 1e9, peak / 1e9);
 
   const int max_batch = std::ranges::max(options.batches);
-  const int num_decoded =
-      static_cast<int>(options.batches.size()) * (options.num_repeats * options.num_steps + 1);
-  const int decode_length = std::ranges::max(options.contexts) + num_decoded;
+  const int max_drafts = std::ranges::max(options.drafts);
+  const int num_decoded = static_cast<int>(options.batches.size() * options.drafts.size()) *
+                          (options.num_repeats * options.num_steps + 1);
+  const int decode_length = std::ranges::max(options.contexts) + num_decoded + max_drafts;
   const int max_prompt = std::ranges::max(options.prompts);
   const int max_rows = options.max_rows > 0 ? options.max_rows : backend->traits().default_max_rows;
-  const StepLimits limits{std::max(max_rows, max_batch), max_batch, max_batch,
-                          std::max(decode_length, max_prompt)};
+  const StepLimits limits{.max_rows = std::max(max_rows, max_batch * (max_drafts + 1)),
+                          .max_logit_rows = max_batch * (max_drafts + 1),
+                          .num_slots = max_batch,
+                          .max_length = std::max(decode_length, max_prompt),
+                          .kv_format = options.kv_format,
+                          .has_mtp_layer = options.keeps_mtp || (max_drafts > 0 && !options.copies_drafts)};
+  if (limits.has_mtp_layer && !checkpoint.tensors().mtp) {
+    throw Error("this model has no MTP layer; --copy-drafts needs none");
+  }
   const int num_pages =
       std::max(max_batch * ceil_div(decode_length, kPageTokens), ceil_div(max_prompt, kPageTokens));
   const DecoderFootprint footprint =
       decoder_footprint(*backend, checkpoint.config(), checkpoint.tensors(), limits);
   std::optional<Driver> driver;
   const double load_seconds =
-      median_seconds(1, [&] { driver.emplace(*backend, checkpoint, limits, num_pages, options.sampling); });
+      median_seconds(1, [&] { driver.emplace(*backend, checkpoint, limits, num_pages, options); });
   fmt::print("load: {:.2f} GB in {:.1f} s\n", static_cast<double>(footprint.weight_bytes) / 1e9,
              load_seconds);
 
@@ -210,15 +263,18 @@ void run(const Options& options) {
     const double cache_bytes =
         static_cast<double>(footprint.slot_bytes + footprint.page_bytes * context / kPageTokens);
     for (const int batch : options.batches) {
-      driver->decode(batch, 1);
-      const double seconds =
-          median_seconds(options.num_repeats, [&] { driver->decode(batch, options.num_steps); }) /
-          options.num_steps;
-      const double share = 100 / seconds / read_rate;
-      fmt::print(
-          "decode {:3} at {:6}: {:7.3f} ms, {:8.1f} tok/s, {:5.1f}% of reading ({:.1f}% with caches)\n",
-          batch, context, seconds * 1e3, batch / seconds, share * workload.weight_bytes(batch),
-          share * (workload.weight_bytes(batch) + batch * cache_bytes));
+      for (const int num_drafts : options.drafts) {
+        const double seconds = time_round(*driver, batch, num_drafts, options);
+        fmt::print("decode {:3} at {:6}: {:7.3f} ms, ", batch, context, seconds * 1e3);
+        if (num_drafts > 0) {
+          fmt::print("a round with {} draft{}\n", num_drafts, num_drafts == 1 ? "" : "s");
+          continue;
+        }
+        const double share = 100 / seconds / read_rate;
+        fmt::print("{:8.1f} tok/s, {:5.1f}% of reading ({:.1f}% with caches)\n", batch / seconds,
+                   share * workload.weight_bytes(batch),
+                   share * (workload.weight_bytes(batch) + batch * cache_bytes));
+      }
     }
   }
 }
@@ -232,6 +288,15 @@ void add_options(CLI::App& app, Options& options) {
   app.add_option("--instruction-set", options.device.instruction_set, "The CPU's; the fastest by default");
   app.add_option("--temperature", options.sampling.temperature, "0 is greedy")->check(CLI::Range(0.0, 100.0));
   app.add_option("--top-p", options.sampling.top_p)->check(CLI::Range(0.01, 1.0));
+  const std::map<std::string, KvFormat> kv_formats{
+      {"auto", KvFormat::kBf16}, {"fp8", KvFormat::kFp8}, {"fp8_e4m3", KvFormat::kFp8}};
+  app.add_option("--kv-cache-dtype", options.kv_format, "auto, which is BF16, or fp8")
+      ->transform(CLI::CheckedTransformer(kv_formats).description(""));
+  app.add_option("--drafts", options.drafts, "Numbers of MTP drafts with which to time a whole round")
+      ->check(CLI::Range(0, kMaxDrafts));
+  app.add_flag("--mtp", options.keeps_mtp, "Keep the MTP layer's cache current even with no drafts");
+  app.add_flag("--copy-drafts", options.copies_drafts,
+               "Take drafts from the host, and time only their check");
   app.option_defaults()->always_capture_default();
   const auto add_count = [&](const char* name, auto& value, const char* help) {
     app.add_option(name, value, help)->check(CLI::Range(1, 1 << 20));
