@@ -207,8 +207,7 @@ void run(const Options& options) {
     // On a shared machine this drifts within seconds.
     const double read_rate = backend->measure_rates().read_bytes_per_second;
     fmt::print("limits: read {:.1f} GB/s\n", read_rate / 1e9);
-    const double cache_bytes =
-        static_cast<double>(footprint.slot_bytes + footprint.page_bytes * context / kPageTokens);
+    const size_t cache_bytes = footprint.slot_bytes + footprint.page_bytes * context / kPageTokens;
     for (const int batch : options.batches) {
       driver->decode(batch, 1);
       const double seconds =
