@@ -176,7 +176,7 @@ class Download {
 fs::path download_model(const HubName& name, ModelNeeds needs, const HubSettings& settings) {
   const HubCache cache(settings.cache, name.repository);
   const std::optional<std::string> commit = cache.find_commit(name.revision);
-  const fs::path cached = commit ? cache.snapshot(*commit) : "";
+  fs::path cached = commit ? cache.snapshot(*commit) : "";
   const bool is_cached = commit && is_whole(cached, needs);
   if (settings.offline) {
     if (is_cached) return cached;

@@ -110,7 +110,7 @@ bool Field::is_object() const { return *this && value_->is_object(); }
 Field Field::operator[](std::string_view key) const {
   if (!*this) return {nullptr, this, key};
   if (!is_object()) reject_type("an object");
-  const auto found = value_->find(key);
+  const auto found = value_->find(std::string(key));
   return {found != value_->end() ? &*found : nullptr, this, key};
 }
 
