@@ -31,7 +31,7 @@ struct Shared {
 template <int kHeadSize>
 __device__ void fetch_pages(const QueryTile& tile, const CUtensorMap& keys, const CUtensorMap& values,
                             Shared<kHeadSize>& shared) {
-  StageCursor<Shared<kHeadSize>::kStages> stage;
+  StageCursor stage{Shared<kHeadSize>::kStages};
   for (int key = tile.tile.first_key; key < tile.end_key; key += kPageTokens, stage.advance()) {
     const int row = tile.page_row(key);
 #pragma unroll
@@ -64,10 +64,10 @@ __device__ void attend_pages(const QueryTile& tile, Shared<kHeadSize>& shared) {
   commit_copies();
   wait_for_copies<0>();
   fence_async_proxy();
-  sync_warpgroup(group);
+  group == 0 ? sync_some<1, kWarpgroupSize>() : sync_some<2, kWarpgroupSize>();
 
   RunningAttention<kHeadSize, kHeadSize> running(tile, 16 * warp_index());
-  StageCursor<Shared<kHeadSize>::kStages> stage;
+  StageCursor stage{Shared<kHeadSize>::kStages};
   const uint64_t queries = describe_tile(shared.queries[group]);
   const int first_key = __shfl_sync(kAllLanes, tile.tile.first_key, 0);
   const int end_key = __shfl_sync(kAllLanes, tile.end_key, 0);

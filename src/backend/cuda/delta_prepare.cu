@@ -12,10 +12,12 @@ constexpr int kWarpTokens = kChunkTokens / kWarps;
 constexpr int kRowBytes = kDeltaHeadSize * sizeof(Bf16);
 constexpr int kHeadsAPass = 2;
 
+using Lower = float[kChunkTokens][kChunkTokens + 8];
+
 struct Shared {
   union {
     ChunkKeys keys;
-    float lower[kHeadsAPass][kChunkTokens][kChunkTokens + 4];  // beta K K^T . D
+    Lower lower[kHeadsAPass];  // beta K K^T . D
   };
   float log_decay[kHeadsAPass][kChunkTokens];  // base 2, summed from the chunk's start
   float beta[kHeadsAPass][kChunkTokens];
@@ -28,27 +30,62 @@ struct Chunk {
 
   __device__ bool has(int token) const { return first_token + token < sequence.num_rows; }
 
-  // Calls use(token, values) for each of the warp's tokens of one head. Those past the end are zero.
-  template <typename Use>
-  __device__ void convolve(int first_channel, Use use) const {
-    const int channel = first_channel + 4 * lane_index();
-    const int first = threadIdx.x / kWarpSize * kWarpTokens;
-    uint2 bits[kConvTaps - 1 + kWarpTokens];
+  // The convolution's inputs for the warp's tokens of one head. Tokens past the end repeat the last.
+  __device__ void load(int channel, uint2 (&bits)[kConvTaps - 1 + kWarpTokens]) const {
+    const int first = first_token + threadIdx.x / kWarpSize * kWarpTokens - (kConvTaps - 1);
+    const Bf16* own = rule.projected[sequence.first_row] + channel;
 #pragma unroll
     for (int i = 0; i < kConvTaps - 1 + kWarpTokens; ++i) {
-      bits[i] = conv_input(rule, sequence, first_token + first + i - (kConvTaps - 1), channel);
+      bits[i] = load_as<uint2>(own + max(min(first + i, sequence.num_rows - 1), 0) * rule.projected.stride);
     }
-    Convolution convolution(rule, channel);
+    if (first >= 0) return;
 #pragma unroll
-    for (int i = 0; i < kConvTaps - 1; ++i) convolution.remember(bits[i]);
+    for (int i = 0; i < kConvTaps - 1; ++i) bits[i] = conv_input(rule, sequence, first + i, channel);
+  }
+
+  // Makes the queries, the keys, and the values of each value head.
+  __device__ void convolve(int key_head, ChunkKeys& shared_keys, ChunkKeys& keys, ChunkValues* values) const {
+    const DeltaShape& shape = rule.shape;
+    const int ratio = shape.num_value_heads / shape.num_key_heads;
+    const int lane = lane_index();
+    const int first = threadIdx.x / kWarpSize * kWarpTokens;
+    const auto channel_of = [&](int part) {
+      const int head = part < 2 ? part * shape.num_key_heads + key_head
+                                : 2 * shape.num_key_heads + key_head * ratio + part - 2;
+      return head * kDeltaHeadSize + 4 * lane;
+    };
+    uint2 next[kConvTaps - 1 + kWarpTokens];
+    load(channel_of(0), next);
+#pragma unroll 1
+    for (int part = 0; part < 2 + ratio; ++part) {
+      Convolution convolution(rule, channel_of(part));
+      float4 results[kWarpTokens];
+      uint2 bits[kConvTaps - 1 + kWarpTokens];
+      memcpy(bits, next, sizeof(bits));
+      if (part + 1 < 2 + ratio) load(channel_of(part + 1), next);
 #pragma unroll
-    for (int i = 0; i < kWarpTokens; ++i) {
-      const float4 values = convolution.apply(bits[kConvTaps - 1 + i]);
-      use(first + i, has(first + i) ? values : float4{});
+      for (int i = 0; i < kConvTaps - 1; ++i) convolution.remember(bits[i]);
+#pragma unroll
+      for (int i = 0; i < kWarpTokens; ++i) results[i] = convolution.apply(bits[kConvTaps - 1 + i]);
+      if (part >= 2) {
+#pragma unroll
+        for (int i = 0; i < kWarpTokens; ++i) {
+          store_as(&values[part - 2].values[lane / 4][first + i][lane % 4 * 4], pack_bf16(results[i]));
+        }
+        continue;
+      }
+      const int tile = part * sizeof(keys.queries);
+#pragma unroll
+      for (int i = 0; i < kWarpTokens; ++i) {
+        const uint2 unit = pack_bf16(to_length(results[i], part == 0 ? kQueryScale : 1));
+        const int at = tile + first * kRowBytes + swizzled<kRowBytes>(i, lane / 2) + lane % 2 * 8;
+        store_as(reinterpret_cast<char*>(&shared_keys) + at, unit);
+        store_as(reinterpret_cast<char*>(&keys) + at, unit);
+      }
     }
   }
 
-  // One warp, two tokens a lane.
+  // One warp, two tokens a lane. Tokens past the end get gates that leave the state alone.
   __device__ void make_gates(int head, float* log_decay, float* beta, ChunkMixing& out) const {
     const GateWeights weights(rule, head);
     const int token = 2 * lane_index();
@@ -71,28 +108,80 @@ struct Chunk {
   }
 };
 
-// Forward substitution, in FP32: a thread works out one column of the solver.
-__device__ void solve_column(const float (&lower)[kChunkTokens][kChunkTokens + 4], int column, float beta,
-                             ChunkMixing& out) {
-  float solved[kChunkTokens];
+// Replaces diagonal block `block` of L by that of the inverse of I + L: forward substitution, a column a
+// lane.
+__device__ void invert_diagonal_block(Lower& lower, int block) {
+  const int column = lane_index() % 16;
+  float solved[16];
 #pragma unroll
-  for (int row = 0; row < kChunkTokens; ++row) {
-    float sums[2] = {row == column ? beta : 0, 0};
+  for (int row = 0; row < 16; ++row) {
+    solved[row] = row == column ? 1 : 0;
 #pragma unroll
     for (int first = 0; first < row; first += 4) {
-      const float4 four = load_as<float4>(&lower[row][first]);
+      const float4 four = load_as<float4>(&lower[16 * block + row][16 * block + first]);
       const float weights[4] = {four.x, four.y, four.z, four.w};
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
-        if (first + i < row) sums[i % 2] -= weights[i] * solved[first + i];
+        if (first + i < row) solved[row] -= weights[i] * solved[first + i];
       }
     }
-    solved[row] = sums[0] + sums[1];
-    if (row % 8 == 7 && row / 16 >= column / 16) {
-      const float* eight = solved + row - 7;
-      out.solver[ChunkMixing::block(row / 16, column / 16)][row / 8 % 2 * 16 + column % 16] = {
-          pack_bf16(eight[0], eight[1]), pack_bf16(eight[2], eight[3]), pack_bf16(eight[4], eight[5]),
-          pack_bf16(eight[6], eight[7])};
+  }
+  __syncwarp();
+#pragma unroll
+  for (int row = 0; row < 16; ++row) {
+    if (lane_index() < 16) lower[16 * block + row][16 * block + column] = solved[row];
+  }
+}
+
+using Block = float[2][4];  // 16 x 16, as fragments
+
+// sums += left * (block (row, column) of `lower`)^T, in TF32, whose error is an eighth of the solver's own
+// BF16.
+__device__ void add_block_product(Block& sums, const Block& left, const Lower& lower, int row, int column) {
+  const auto round = [](float value) { return __float_as_uint(value) + 0x1000; };
+#pragma unroll
+  for (int k = 0; k < 2; ++k) {
+#pragma unroll
+    for (int n = 0; n < 2; ++n) {
+      const float2 b = load_as<float2>(
+          &lower[16 * row + 8 * n + lane_index() / 4][16 * column + 8 * k + lane_index() % 4 * 2]);
+      asm("mma.sync.aligned.m16n8k8.row.col.f32.tf32.tf32.f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, "
+          "{%0, %1, %2, %3};"
+          : "+f"(sums[n][0]), "+f"(sums[n][1]), "+f"(sums[n][2]), "+f"(sums[n][3])
+          : "r"(round(left[k][0])), "r"(round(left[k][2])), "r"(round(left[k][1])), "r"(round(left[k][3])),
+            "r"(round(b.x)), "r"(round(b.y)));
+    }
+  }
+}
+
+// One warp works down a column of the solver's blocks, holding each transposed. The diagonal ones are
+// inverted.
+__device__ void solve_block_column(const Lower& lower, int column, const float* beta, ChunkMixing& out) {
+  const int g = lane_index() / 4;
+  const int t = lane_index() % 4;
+  Block solved[4] = {};
+#pragma unroll
+  for (int i = 0; i < 8; ++i) {
+    const int own_column = 16 * column + g + i / 2 % 2 * 8;
+    solved[0][i / 4][i % 4] = lower[16 * column + i / 4 * 8 + 2 * t + i % 2][own_column] * beta[own_column];
+  }
+#pragma unroll
+  for (int below = 0; below < 4; ++below) {
+    const int row = column + below;
+    if (row >= 4) break;
+    if (below > 0) {
+      Block known = {};
+#pragma unroll
+      for (int i = 0; i < below; ++i) add_block_product(known, solved[i], lower, row, column + i);
+#pragma unroll
+      for (int i = 0; i < 8; ++i) known[i / 4][i % 4] = -known[i / 4][i % 4];
+      add_block_product(solved[below], known, lower, row, row);
+    }
+    auto* words = reinterpret_cast<uint32_t*>(out.solver[ChunkMixing::block(row, column)]);
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      const float* pair = solved[below][i / 2] + i % 2 * 2;
+      words[i * kWarpSize + lane_index()] = pack_bf16(pair[0], pair[1]);
     }
   }
 }
@@ -111,26 +200,16 @@ __global__ void __launch_bounds__(kThreads, 2)
   const int ratio = shape.num_value_heads / shape.num_key_heads;
   const int first_head = key_head * ratio;
   ChunkMixing* mixing = scratch.mixing + index * shape.num_value_heads + first_head;
+  const auto make_gates = [&](int first) {
+    const int head = kWarps - 1 - warp;
+    if (head >= min(kHeadsAPass, ratio - first)) return;
+    chunk.make_gates(first_head + first + head, shared.log_decay[head], shared.beta[head],
+                     mixing[first + head]);
+  };
   wait_for_predecessor();
-
-#pragma unroll 1
-  for (int side = 0; side < 2; ++side) {
-    char* tile = side == 0 ? shared.keys.queries : shared.keys.keys;
-    char* copy = side == 0 ? scratch.keys[blockIdx.x].queries : scratch.keys[blockIdx.x].keys;
-    chunk.convolve(side * shape.key_offset() + key_head * kDeltaHeadSize, [&](int token, float4 values) {
-      const uint2 bits = pack_bf16(to_length(values, side == 0 ? kQueryScale : 1));
-      const int at = swizzled<kRowBytes>(token, lane / 2) + lane % 2 * 8;
-      store_as(tile + at, bits);
-      store_as(copy + at, bits);
-    });
-  }
-#pragma unroll 1
-  for (int head = first_head; head < first_head + ratio; ++head) {
-    ChunkValues& out = scratch.values[index * shape.num_value_heads + head];
-    chunk.convolve(shape.value_offset() + head * kDeltaHeadSize, [&](int token, float4 values) {
-      store_as(&out.values[lane / 4][token][lane % 4 * 4], pack_bf16(values));
-    });
-  }
+  make_gates(0);
+  chunk.convolve(key_head, shared.keys, scratch.keys[blockIdx.x],
+                 scratch.values + index * shape.num_value_heads + first_head);
   __syncthreads();
 
   // Warps 0 to 3 hold 16 rows each of K K^T, and warps 4 to 7 of Q K^T.
@@ -148,10 +227,9 @@ __global__ void __launch_bounds__(kThreads, 2)
 #pragma unroll 1
   for (int first = 0; first < ratio; first += kHeadsAPass) {
     const int num_heads = min(kHeadsAPass, ratio - first);
-    if (first > 0) __syncthreads();
-    if (warp < num_heads) {
-      chunk.make_gates(first_head + first + warp, shared.log_decay[warp], shared.beta[warp],
-                       mixing[first + warp]);
+    if (first > 0) {
+      __syncthreads();
+      make_gates(first);
     }
     __syncthreads();
 #pragma unroll 1
@@ -182,10 +260,11 @@ __global__ void __launch_bounds__(kThreads, 2)
       }
     }
     __syncthreads();
-    if (const int head = threadIdx.x / kChunkTokens; head < num_heads) {
-      const int column = threadIdx.x % kChunkTokens;
-      solve_column(shared.lower[head], column, shared.beta[head][column], mixing[first + head]);
-    }
+    const int head = warp / 4;
+    if (head < num_heads) invert_diagonal_block(shared.lower[head], row_block);
+    __syncthreads();
+    if (head < num_heads)
+      solve_block_column(shared.lower[head], row_block, shared.beta[head], mixing[first + head]);
   }
 }
 

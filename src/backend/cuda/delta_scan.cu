@@ -90,6 +90,22 @@ __device__ void scan_chunk(const Stage& stage, int warp, State& state, ByToken& 
   }
 }
 
+// Without the branch that the compiler would make.
+__device__ void store_if(bool wanted, void* address, uint32_t value) {
+  asm volatile("{\n.reg .pred p;\nsetp.ne.b32 p, %2, 0;\n@p st.global.b32 [%0], %1;\n}" ::"l"(address),
+               "r"(value), "r"(static_cast<int>(wanted))
+               : "memory");
+}
+
+// There is room for only one chunk ahead in shared memory, which is too little to hide a trip to main memory.
+template <int kBytes>
+__device__ void prefetch(const void* global, int part, int num_parts) {
+  const int own = part * kFetchWarps * kWarpSize + threadIdx.x - kScanWarps * kWarpSize;
+  for (int at = own * 128; at < kBytes; at += num_parts * kFetchWarps * kWarpSize * 128) {
+    prefetch_to_l2(static_cast<const char*>(global) + at);
+  }
+}
+
 template <int kBytes>
 __device__ void fetch(void* shared, const void* global) {
   constexpr int kPassBytes = kFetchWarps * kWarpSize * 16;
@@ -109,6 +125,7 @@ __global__ void __launch_bounds__(kThreads)
   release_successor();
   const DeltaShape& shape = rule.shape;
   const int head = blockIdx.x / kBlocksAHead;
+  const int key_head = shape.key_head_of(head);
   const int first_block = blockIdx.x % kBlocksAHead * kScanWarps;  // of 16 values
   const int first_chunk = rule.step.first_chunks[first_long_sequence + blockIdx.y];
   const ResolvedSequence sequence = rule.step.sequences[rule.step.chunks[first_chunk].sequence];
@@ -123,12 +140,19 @@ __global__ void __launch_bounds__(kThreads)
   const auto request = [&](int chunk) {
     Stage& stage = stages[chunk % 2];
     const int index = first_in_scratch + chunk;
-    fetch<sizeof(ChunkKeys)>(&stage.keys,
-                             scratch.keys + index * shape.num_key_heads + shape.key_head_of(head));
+    fetch<sizeof(ChunkKeys)>(&stage.keys, scratch.keys + index * shape.num_key_heads + key_head);
     fetch<sizeof(ChunkMixing)>(&stage.mixing, scratch.mixing + index * shape.num_value_heads + head);
     fetch<sizeof(stage.values)>(stage.values,
                                 scratch.values[index * shape.num_value_heads + head].values[first_block]);
     commit_copies();
+    if (constexpr int kAhead = 2; chunk + kAhead < num_chunks) {
+      const int later_head = (index + kAhead) * shape.num_value_heads + head;
+      const int part = blockIdx.x % kBlocksAHead;
+      prefetch<sizeof(ChunkKeys)>(scratch.keys + (index + kAhead) * shape.num_key_heads + key_head, part,
+                                  kBlocksAHead);
+      prefetch<sizeof(ChunkMixing)>(scratch.mixing + later_head, part, kBlocksAHead);
+      prefetch<sizeof(stage.values)>(scratch.values[later_head].values[first_block], 0, 1);
+    }
     wait_for_copies<0>();
   };
   State state = {};
@@ -158,13 +182,15 @@ __global__ void __launch_bounds__(kThreads)
     }
     ByToken output = {};
     scan_chunk(stages[chunk % 2], warp, state, output);
+    const int first_token = chunk * kChunkTokens + lane / 4;
+    Bf16* out =
+        rule.out[sequence.first_row + first_token] + head * kDeltaHeadSize + first_value + 2 * (lane % 4);
 #pragma unroll
-    for (int i = 0; i < kChunkTokens / 4; ++i) {
-      const float* pair = output[i / 2] + i % 2 * 2;
-      const uint32_t by_value = transpose_matrix(pack_bf16(pair[0], pair[1]));
-      const int token = chunk * kChunkTokens + i / 2 * 8 + lane / 4;
-      const int column = head * kDeltaHeadSize + first_value + i % 2 * 8 + 2 * (lane % 4);
-      if (token < sequence.num_rows) store_as(rule.out[sequence.first_row + token] + column, by_value);
+    for (int i = 0; i < kChunkTokens / 8; ++i, out += 8 * rule.out.stride) {
+      const uint32_t low = transpose_matrix(pack_bf16(output[i][0], output[i][1]));
+      const uint32_t high = transpose_matrix(pack_bf16(output[i][2], output[i][3]));
+      store_if(first_token + 8 * i < sequence.num_rows, out, low);
+      store_if(first_token + 8 * i < sequence.num_rows, out + 8, high);
     }
   }
   if (!fetches)

@@ -95,8 +95,7 @@ void project(const Gpu& gpu, const Input& input, int num_rows, std::span<const S
 bool are_few_rows(const Gpu& gpu, int num_rows, int width) {
   using namespace few_rows;
   const int input_bytes = std::max(staged_bytes(num_rows, width), PlainInput::kMostStagedBytes);
-  return num_rows <= kFewRows && width <= NormedInput::kMostWidth &&
-         shared_bytes(kLeastDepth, num_rows, input_bytes) <= gpu.block_shared_bytes;
+  return num_rows <= kFewRows && shared_bytes(kLeastDepth, num_rows, input_bytes) <= gpu.block_shared_bytes;
 }
 
 void project_few_rows(const Gpu& gpu, const NormedRows& in, const CudaMatrix& weights,

@@ -1,11 +1,11 @@
 #pragma once
 
-// The kernel behind every few-row product.
-//
-// A block takes 16 weight rows (a tile) at a time, and deals the tile's strips out to its warps. Each warp
-// keeps its next few strips on their way into shared memory, and asks for the first ones before it waits for
-// its input, so that memory stays busy from one stage to the next. The weights are the tensor cores' 16-row
-// operand and the step's rows their 8-column one.
+// The kernel behind every few-row product. A block takes 16 weight rows (a tile) at a time, and its warps
+// form a pipeline in which none waits for another's latency:
+//   - fetchers keep a ring of strips full. They start before the input exists, so memory stays busy between
+//   stages;
+//   - multipliers stage the input, then share out each tile's strips;
+//   - finishers add up the multipliers' parts, and write the result.
 //
 // A Product says what the tiles are:
 //   kRouting, input, num_tiles, num_tokens
@@ -15,19 +15,27 @@
 //   8`
 
 #include <algorithm>
+#include <bit>
 
+#include "backend/cuda/barrier.cuh"
 #include "backend/cuda/choose_experts.cuh"
 #include "backend/cuda/few_rows.h"
-#include "backend/cuda/mma.cuh"
+#include "backend/cuda/few_rows_strip.cuh"
 
 namespace qwick::cuda::few_rows {
 
-constexpr int kWarps = 16;
-constexpr int kThreads = kWarps * kWarpSize;
-constexpr int kTileRows = 16;
-constexpr int kLeastDepth = 2;  // strips that a warp has on their way
+constexpr int kMultipliers = 8;  // warps
+constexpr int kFetchers = 4;
+constexpr int kFinishers = 2;
+constexpr int kMultiplierThreads = kMultipliers * kWarpSize;
+constexpr int kFetcherThreads = kFetchers * kWarpSize;
+constexpr int kThreads = (kMultipliers + kFetchers + kFinishers) * kWarpSize;
+constexpr int kStageStrips = kFetcherThreads / 8;
+constexpr int kLeastDepth = 2;  // stages in the ring
 constexpr int kMostDepth = 3;
 constexpr int kRowPadding = 8;  // of a staged input row, against bank conflicts
+static_assert(kMultipliers == kFewRows && kStageStrips == 2 * kMultipliers &&
+              kFinishers * kWarpSize == 8 * kFewRows);
 
 enum class Routing {
   kNone,
@@ -35,117 +43,85 @@ enum class Routing {
   kBeforeWait,  // the predecessor waited for them before it released this kernel
 };
 
-// kStripBytes of each row of a tile. The upper and the lower eight rows may be of different matrices.
-struct Strip {
-  const uint8_t* upper;
-  const uint8_t* lower;
-  const float* upper_scale;
-  const float* lower_scale;
-  WeightFormat format;
-  int row_bytes;
-  int num_rows;
-  int input_offset;  // of the values that it meets
-};
-
-__device__ inline Strip make_strip(const Weights& upper, int upper_row, const Weights& lower, int lower_row,
-                                   int index, int input_offset) {
-  return {upper.at(upper_row, index),
-          lower.at(lower_row, index),
-          upper.scale_at(upper_row, index),
-          lower.scale_at(lower_row, index),
-          upper.format,
-          upper.row_bytes,
-          kTileRows,
-          input_offset + index * upper.strip_columns()};
-}
-
-struct alignas(16) StripHeader {
-  float upper_scale;
-  float lower_scale;
-  WeightFormat format;
-  int input_offset;
-};
-
-struct StripBuffer {
-  char bytes[kTileRows * kStripBytes];
-};
-
-// What a block knows of the step's rows.
-struct Context {
+struct alignas(16) Context {
+  StripHeader headers[kMostDepth][kStageStrips];
   Choice choices[kFewRows][kMaxChosenExperts + 1];
-  float square_sums[kFewRows][kWarps];
-  StripHeader headers[kMostDepth][kWarps];
+  float square_sums[kMultipliers];
+  Barrier filled[kMostDepth];
+  Barrier emptied[kMostDepth];
+  Barrier parts_written[2];
+  Barrier parts_read[2];
 };
 
-// Shared memory is the strip buffers, a Context, two sets of the warps' partial sums, and the staged input.
-constexpr int kBuffersBytes = kWarps * sizeof(StripBuffer);
-constexpr int partial_bytes(int num_tokens) { return 2 * kWarps * num_tokens * kTileRows * sizeof(float); }
+// Shared memory is the ring, a Context, two sets of the multipliers' parts, and the staged input.
+using Stage = StripBytes[kStageStrips];
+constexpr int parts_bytes(int num_tokens) {
+  return 2 * kMultipliers * num_tokens * kTileRows * sizeof(float);
+}
 constexpr int staged_bytes(int num_rows, int width) {
   return num_rows * (width + kRowPadding) * sizeof(Bf16);
 }
 constexpr int shared_bytes(int depth, int num_tokens, int input_bytes) {
-  return depth * kBuffersBytes + sizeof(Context) + partial_bytes(num_tokens) + input_bytes;
+  return depth * sizeof(Stage) + sizeof(Context) + parts_bytes(num_tokens) + input_bytes;
 }
 
 // Residual rows times the norm's gain. The norm's divisor is applied to the product's result.
 struct NormedInput {
-  static constexpr int kMostPasses = 4;
-  static constexpr int kMostWidth = kMostPasses * 4 * kThreads;
-  struct Preloaded {
-    float4 gains[kMostPasses];
-  };
-
   NormedRows rows;
+  int warps_shift = std::countr_zero(kMultipliers / std::bit_ceil<unsigned>(rows.num_rows));  // of each row
 
   constexpr int stride() const { return rows.width + kRowPadding; }
   constexpr int bytes() const { return staged_bytes(rows.num_rows, rows.width); }
 
-  __device__ Preloaded preload() const {
-    Preloaded preloaded;
-#pragma unroll
-    for (int pass = 0; pass < kMostPasses; ++pass) {
-      const int column = 4 * (pass * kThreads + threadIdx.x);
-      if (column < rows.width) preloaded.gains[pass] = load_as<float4>(rows.gain + column);
+  __device__ void prefetch() const {
+    for (int column = 8 * threadIdx.x; column < rows.width; column += 8 * kMultiplierThreads) {
+      prefetch_to_l2(rows.gain + column);
     }
-    return preloaded;
   }
 
-  __device__ const Bf16* stage(const Preloaded& preloaded, Bf16* staged, Context& context) const {
-#pragma unroll 1
-    for (int row = 0; row < rows.num_rows; ++row) {
-      const float* source = rows.row(row);
-      float4 values[kMostPasses];
+  __device__ const Bf16* wait_and_stage(Bf16* staged, Context& context) const {
+    constexpr int kBatch = 5;
+    const int row = threadIdx.x / kWarpSize >> warps_shift;
+    const int step = 4 * kWarpSize << warps_shift;
+    const int own_column = 4 * threadIdx.x & (step - 1);
+    const int width = row < rows.num_rows ? rows.width : 0;
+    const float* source = rows.row(min(row, rows.num_rows - 1));
+    prefetch();
+    wait_for_predecessor();
+    float squares = 0;
+    for (int first = own_column; first < width; first += kBatch * step) {
+      float4 values[kBatch];
+      float4 gains[kBatch];
 #pragma unroll
-      for (int pass = 0; pass < kMostPasses; ++pass) {
-        const int column = 4 * (pass * kThreads + threadIdx.x);
-        if (column < rows.width) values[pass] = __ldcg(reinterpret_cast<const float4*>(source + column));
+      for (int i = 0; i < kBatch; ++i) {
+        if (first + i * step >= width) break;
+        values[i] = __ldcg(reinterpret_cast<const float4*>(source + first + i * step));
+        gains[i] = load_as<float4>(rows.gain + first + i * step);
       }
-      float squares = 0;
 #pragma unroll
-      for (int pass = 0; pass < kMostPasses; ++pass) {
-        const int column = 4 * (pass * kThreads + threadIdx.x);
-        if (column >= rows.width) continue;
-        squares += dot(values[pass], values[pass]);
-        store_as(staged + row * stride() + column, pack_bf16(values[pass] * preloaded.gains[pass]));
+      for (int i = 0; i < kBatch; ++i) {
+        if (first + i * step >= width) break;
+        squares += dot(values[i], values[i]);
+        store_as(staged + row * stride() + first + i * step, pack_bf16(values[i] * gains[i]));
       }
-      squares = lane_sum(squares);
-      if (lane_index() == 0) context.square_sums[row][threadIdx.x / kWarpSize] = squares;
     }
+    squares = lane_sum(squares);
+    if (lane_index() == 0) context.square_sums[threadIdx.x / kWarpSize] = squares;
     return staged;
   }
 
   __device__ float factor(int row, const Context& context) const {
     float squares = 0;
 #pragma unroll
-    for (const float part : context.square_sums[row]) squares += part;
+    for (int warp = 0; warp < kMultipliers; ++warp)
+      squares += warp >> warps_shift == row ? context.square_sums[warp] : 0;
     return rsqrtf(__fdividef(squares, rows.width) + rows.epsilon);
   }
 };
 
 // BF16 rows. Small ones are staged, which costs one trip to L2 instead of one for each strip.
 struct PlainInput {
-  static constexpr int kMostStagedBytes = 20 << 10;
-  struct Preloaded {};
+  static constexpr int kMostStagedBytes = 28 << 10;
 
   Rows<Bf16> rows;
   int num_rows;
@@ -155,12 +131,11 @@ struct PlainInput {
   constexpr int stride() const { return is_staged() ? width + kRowPadding : rows.stride; }
   constexpr int bytes() const { return is_staged() ? staged_bytes(num_rows, width) : 0; }
 
-  __device__ Preloaded preload() const { return {}; }
-
-  __device__ const Bf16* stage(Preloaded, Bf16* staged, Context&) const {
+  __device__ const Bf16* wait_and_stage(Bf16* staged, Context&) const {
+    wait_for_predecessor();
     if (!is_staged()) return rows.values;
     for (int row = 0; row < num_rows; ++row) {
-      copy_async(staged + row * stride(), rows[row], width * sizeof(Bf16), threadIdx.x, kThreads);
+      copy_async(staged + row * stride(), rows[row], width * sizeof(Bf16), threadIdx.x, kMultiplierThreads);
     }
     commit_copies();
     wait_for_copies<0>();
@@ -170,206 +145,121 @@ struct PlainInput {
   __device__ float factor(int, const Context&) const { return 1; }
 };
 
-// Odd rows swap their halves, so that the two rows that a quarter of a warp reads share no bank.
-__device__ inline int piece_offset(int row, int piece) {
-  return row * kStripBytes + (piece ^ (row % 2 * 4)) * 16;
-}
-
-__device__ inline void request(const Strip& strip, StripBuffer& buffer, StripHeader& header) {
-  const int lane = lane_index();
-#pragma unroll
-  for (int i = 0; i < 4; ++i) {
-    const int row = 4 * i + lane / 8;
-    const uint8_t* source = (i < 2 ? strip.upper : strip.lower) + (row % 8 * strip.row_bytes + lane % 8 * 16);
-    if (row < strip.num_rows) copy_async_16(buffer.bytes + piece_offset(row, lane % 8), source);
-  }
-  if (lane == 0) {
-    header.format = strip.format;
-    header.input_offset = strip.input_offset;
-    if (strip.format == WeightFormat::kFp8Block) {
-      copy_async_4(&header.upper_scale, strip.upper_scale);
-      copy_async_4(&header.lower_scale, strip.lower_scale);
-    }
-  }
-}
-
-__device__ inline uint32_t bf16_to_f16(uint32_t pair) {
-  const float2 values = unpack_bf16(pair);
-  return pack_f16(values.x, values.y);
-}
-
-// A lane holds bytes [16 t, 16 t + 16) of each half of its two rows. That is not the order in which the
-// tensor cores number columns, but any order will do if the input is taken in the same one.
-__device__ inline void multiply(const StripHeader& header, const uint4 (&upper)[2], const uint4 (&lower)[2],
-                                const Bf16* input, float (&sums)[4]) {
-  const int t = lane_index() % 4;
-  input += header.input_offset;
-  float halves[2][4] = {};
-  if (header.format == WeightFormat::kFp8Block) {
-#pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      const uint4 first = load_as<uint4>(input + 64 * half + 16 * t);
-      const uint4 second = load_as<uint4>(input + 64 * half + 16 * t + 8);
-      const auto step = [&](uint32_t upper_four, uint32_t lower_four, uint32_t b0, uint32_t b1) {
-        const uint2 a = widen_fp8(upper_four);
-        const uint2 b = widen_fp8(lower_four);
-        mma(halves[half], {a.x, b.x, a.y, b.y}, b0, b1);
-      };
-      step(upper[half].x, lower[half].x, first.x, first.y);
-      step(upper[half].y, lower[half].y, first.z, first.w);
-      step(upper[half].z, lower[half].z, second.x, second.y);
-      step(upper[half].w, lower[half].w, second.z, second.w);
-    }
-#pragma unroll
-    for (int i = 0; i < 4; ++i) {
-      sums[i] +=
-          (halves[0][i] + halves[1][i]) * kFp8Rebias * (i < 2 ? header.upper_scale : header.lower_scale);
-    }
-    return;
-  }
-#pragma unroll
-  for (int half = 0; half < 2; ++half) {
-    const uint4 x = load_as<uint4>(input + 32 * half + 8 * t);
-    const uint4 first{upper[half].x, lower[half].x, upper[half].y, lower[half].y};
-    const uint4 second{upper[half].z, lower[half].z, upper[half].w, lower[half].w};
-    if (header.format == WeightFormat::kBf16) {
-      mma(halves[half], first, x.x, x.y);
-      mma(halves[half], second, x.z, x.w);
-    } else {
-      mma<WeightFormat::kF16>(halves[half], first, bf16_to_f16(x.x), bf16_to_f16(x.y));
-      mma<WeightFormat::kF16>(halves[half], second, bf16_to_f16(x.z), bf16_to_f16(x.w));
-    }
-  }
-#pragma unroll
-  for (int i = 0; i < 4; ++i) sums[i] += halves[0][i] + halves[1][i];
-}
-
-// One warp's strips, in the order in which it will use them.
 template <typename Product>
-class StripQueue {
- public:
-  __device__ StripQueue(const Product& product, Context& context, StripBuffer* buffers, int depth)
-      : product_(product), context_(context), buffers_(buffers), depth_(depth), warp_(warp_index()) {}
+__device__ void fetch(const Product& product, Stage* ring, int depth, Context& context) {
+  const int thread = threadIdx.x - kMultiplierThreads;
+  if constexpr (Product::kRouting != Routing::kNone) {
+    // Every block repeats the choice of experts, which is quicker than a stage of its own.
+    for (int row = thread / kWarpSize; row < product.num_rows; row += kFetchers) {
+      const Choice choice = choose_experts(product.scores[row], product.shape);
+      if (lane_index() <= product.shape.num_chosen) context.choices[row][lane_index()] = choice;
+    }
+    sync_some<1, kFetcherThreads>();
+  }
+  StageCursor stage{depth};
+  for (int tile = blockIdx.x; tile < product.num_tiles; tile += gridDim.x) {
+    const int num_strips = product.num_strips(tile);
+    for (int first = 0; first < num_strips; first += kStageStrips, stage.advance()) {
+      const int own = thread / 8;
+      const Strip strip = product.strip(tile, min(first + own, num_strips - 1), context);
+      if (stage.parity == 1) wait_for_predecessor();  // to sleep rather than spin
+      context.emptied[stage.index].wait(stage.parity ^ 1);
+      if (first + own < num_strips)
+        request(strip, thread % 8, ring[stage.index][own], context.headers[stage.index][own]);
+      context.filled[stage.index].arrive_after_copies();
+      context.filled[stage.index].arrive_as_warp();
+    }
+  }
+  commit_copies();
+  wait_for_copies<0>();
+}
 
-  __device__ void fill() {
-    index_ = warp_;
+template <typename Product>
+__device__ void multiply(const Product& product, const Stage* ring, int depth, Bf16* staged, float2* parts,
+                         Context& context) {
+  const int warp = warp_index();
+  const int lane = lane_index();
+  const int num_tokens = product.num_tokens;
+  const Bf16* input = product.input.wait_and_stage(staged, context);
+  input += min(lane / 4, num_tokens - 1) * product.input.stride();
+  sync_some<2, kMultiplierThreads>();
+
+  StageCursor stage{depth};
+  StageCursor set{2};
+  for (int tile = blockIdx.x; tile < product.num_tiles; tile += gridDim.x, set.advance()) {
+    float sums[4] = {};
+    for (int left = product.num_strips(tile); left > 0; left -= kStageStrips, stage.advance()) {
+      const StripBytes* strips = ring[stage.index] + 2 * warp;
+      const StripHeader* headers = context.headers[stage.index] + 2 * warp;
+      context.filled[stage.index].wait(stage.parity);
+      if (2 * warp + 1 < left && headers[0].format == headers[1].format) {
+        multiply_strips<2>(strips, headers, input, sums);
+      } else {
 #pragma unroll 1
-    for (int slot = 0; slot < depth_; ++slot) request_next(slot);
-  }
-
-  __device__ void multiply_next(const Bf16* input, float (&sums)[4]) {
-    if (depth_ == kLeastDepth) {
-      wait_for_copies<kLeastDepth - 1>();
-    } else {
-      wait_for_copies<kMostDepth - 1>();
+        for (int i = 0; i < 2 && 2 * warp + i < left; ++i)
+          multiply_strips<1>(strips + i, headers + i, input, sums);
+      }
+      context.emptied[stage.index].arrive_as_warp();
     }
-    __syncwarp();
-    const int lane = lane_index();
-    const StripHeader header = context_.headers[slot_][warp_];
-    const char* bytes = buffers_[slot_ * kWarps + warp_].bytes;
-    uint4 upper[2];
-    uint4 lower[2];
+    context.parts_read[set.index].wait(set.parity ^ 1);
 #pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      upper[half] = load_as<uint4>(bytes + piece_offset(lane / 4, 4 * half + lane % 4));
-      lower[half] = load_as<uint4>(bytes + piece_offset(lane / 4 + 8, 4 * half + lane % 4));
+    for (int i = 0; i < 2; ++i) {
+      const int token = 2 * (lane % 4) + i;
+      const int at = ((set.index * kMultipliers + warp) * num_tokens + token) * 8 + lane / 4;
+      if (token < num_tokens) parts[at] = {sums[i], sums[i + 2]};
     }
-    __syncwarp();
-    request_next(slot_);
-    slot_ = slot_ + 1 == depth_ ? 0 : slot_ + 1;
-    multiply(header, upper, lower, input, sums);
+    context.parts_written[set.index].arrive_as_warp();
   }
+}
 
- private:
-  __device__ void request_next(int slot) {
-    while (tile_ < product_.num_tiles && index_ >= product_.num_strips(tile_)) {
-      tile_ += gridDim.x;
-      index_ = warp_;
+template <typename Product>
+__device__ void finish(const Product& product, const float2* parts, Context& context) {
+  const int thread = threadIdx.x - kMultiplierThreads - kFetcherThreads;
+  const int num_sums = 8 * product.num_tokens;
+  wait_for_predecessor();
+  StageCursor set{2};
+  for (int tile = blockIdx.x; tile < product.num_tiles; tile += gridDim.x, set.advance()) {
+    context.parts_written[set.index].wait(set.parity);
+    float2 total{};
+#pragma unroll
+    for (int from = 0; from < kMultipliers; ++from) {
+      const float2 part = parts[(set.index * kMultipliers + from) * num_sums + min(thread, num_sums - 1)];
+      total = {total.x + part.x, total.y + part.y};
     }
-    if (tile_ < product_.num_tiles) {
-      request(product_.strip(tile_, index_, context_), buffers_[slot * kWarps + warp_],
-              context_.headers[slot][warp_]);
-      index_ += kWarps;
-    }
-    commit_copies();
+    context.parts_read[set.index].arrive_as_warp();
+    if (thread < num_sums) product.finish(tile, thread / 8, thread % 8, total, context);
   }
-
-  const Product& product_;
-  Context& context_;
-  StripBuffer* buffers_;
-  int depth_;
-  int warp_;
-  int slot_ = 0;
-  int tile_ = blockIdx.x;
-  int index_ = 0;
-};
+}
 
 template <typename Product>
 __global__ void __launch_bounds__(kThreads, 2) kernel(const __grid_constant__ Product product, int depth) {
   extern __shared__ __align__(128) char shared[];
-  auto& context = *reinterpret_cast<Context*>(shared + depth * kBuffersBytes);
-  auto* partials = reinterpret_cast<float2*>(&context + 1);  // [set, warp, token, row]
-  auto* staged =
-      reinterpret_cast<Bf16*>(reinterpret_cast<char*>(partials) + partial_bytes(product.num_tokens));
-  const int warp = warp_index();
-  const int lane = lane_index();
-  const int num_tokens = product.num_tokens;
-  StripQueue queue(product, context, reinterpret_cast<StripBuffer*>(shared), depth);
-
-  // Every block repeats the choice of experts, which is quicker than a stage of its own.
-  const auto choose_experts = [&](const auto& routed, auto meanwhile) {
-    RouterScores scores;
-    if (warp < routed.num_rows) scores.load(routed.scores[warp], routed.shape.num_experts);
-    meanwhile();
-    if (warp < routed.num_rows) {
-      const Choice choice = scores.choose(routed.shape);
-      if (lane <= routed.shape.num_chosen) context.choices[warp][lane] = choice;
-    }
-    __syncthreads();
-  };
-  const Bf16* input = nullptr;
-  if constexpr (Product::kRouting == Routing::kAfterWait) {
-    const auto preloaded = product.input.preload();
-    wait_for_predecessor();
-    release_successor();
-    choose_experts(product, [&] { input = product.input.stage(preloaded, staged, context); });
-    queue.fill();
-  } else {
-    release_successor();
-    const auto preloaded = product.input.preload();
-    if constexpr (Product::kRouting == Routing::kBeforeWait) choose_experts(product, [] {});
-    queue.fill();
-    wait_for_predecessor();
-    input = product.input.stage(preloaded, staged, context);
-    __syncthreads();
+  auto* ring = reinterpret_cast<Stage*>(shared);
+  auto& context = *reinterpret_cast<Context*>(ring + depth);
+  auto* parts = reinterpret_cast<float2*>(&context + 1);  // [set, multiplier, token, row]
+  auto* staged = reinterpret_cast<Bf16*>(reinterpret_cast<char*>(parts) + parts_bytes(product.num_tokens));
+  if constexpr (Product::kRouting != Routing::kAfterWait) release_successor();
+  if (threadIdx.x < kMostDepth) {
+    context.filled[threadIdx.x].init(kFetcherThreads + kFetchers);
+    context.emptied[threadIdx.x].init(kMultipliers);
   }
-  input += min(lane / 4, num_tokens - 1) * product.input.stride();
-
-  int set = 0;
-  for (int tile = blockIdx.x; tile < product.num_tiles; tile += gridDim.x, set ^= 1) {
-    float sums[4] = {};
-    const int num_strips = product.num_strips(tile);
-#pragma unroll 1
-    for (int index = warp; index < num_strips; index += kWarps) queue.multiply_next(input, sums);
-
-    float2* tile_partials = partials + set * kWarps * num_tokens * 8;
-#pragma unroll
-    for (int i = 0; i < 2; ++i) {
-      const int token = 2 * (lane % 4) + i;
-      if (token < num_tokens)
-        tile_partials[(warp * num_tokens + token) * 8 + lane / 4] = {sums[i], sums[i + 2]};
-    }
-    __syncthreads();
-    // The last warps finish the tile, since they have the fewest strips.
-    if (const int thread = kThreads - 1 - threadIdx.x; thread < num_tokens * 8) {
-      float2 total{};
-#pragma unroll
-      for (int from = 0; from < kWarps; ++from) {
-        const float2 part = tile_partials[from * num_tokens * 8 + thread];
-        total = {total.x + part.x, total.y + part.y};
-      }
-      product.finish(tile, thread / 8, thread % 8, total, context);
-    }
+  if (threadIdx.x < 2) {
+    context.parts_written[threadIdx.x].init(kMultipliers);
+    context.parts_read[threadIdx.x].init(kFinishers);
+  }
+  __syncthreads();
+  if constexpr (Product::kRouting == Routing::kAfterWait) {
+    product.input.prefetch();
+    wait_for_predecessor();
+    release_successor();
+  }
+  const int warp = warp_index();
+  if (warp < kMultipliers) {
+    multiply(product, ring, depth, staged, parts, context);
+  } else if (warp < kMultipliers + kFetchers) {
+    fetch(product, ring, depth, context);
+  } else {
+    finish(product, parts, context);
   }
 }
 

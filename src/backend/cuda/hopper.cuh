@@ -1,10 +1,10 @@
 #pragma once
 
-// Hopper's barriers, copy engine and warpgroup products. Kernels that use them are empty on other targets.
+// Hopper's copy engine and warpgroup products. Kernels that use them are empty on other targets.
 
 #include <cuda.h>
 
-#include "backend/cuda/mma.cuh"
+#include "backend/cuda/barrier.cuh"
 
 #if !defined(__CUDA_ARCH__) || defined(__CUDA_ARCH_FEAT_SM90_ALL)
 #define QWICK_HOPPER 1
@@ -13,51 +13,6 @@
 namespace qwick::cuda {
 
 constexpr int kWarpgroupSize = 128;
-
-// A barrier in shared memory. Its phase flips once `count` threads have arrived and all expected bytes are
-// in.
-class Barrier {
- public:
-  __device__ void init(int count) {
-    asm volatile("mbarrier.init.shared.b64 [%0], %1;" ::"r"(address()), "r"(count) : "memory");
-  }
-  __device__ void arrive() {
-    asm volatile("mbarrier.arrive.shared.b64 _, [%0];" ::"r"(address()) : "memory");
-  }
-  __device__ void arrive_expecting(int bytes) {
-    asm volatile("mbarrier.arrive.expect_tx.shared.b64 _, [%0], %1;" ::"r"(address()), "r"(bytes) : "memory");
-  }
-  // Arrives when this thread's cp.async copies so far have landed.
-  __device__ void arrive_after_copies() {
-    asm volatile("cp.async.mbarrier.arrive.noinc.shared.b64 [%0];" ::"r"(address()) : "memory");
-  }
-  // Waits for the phase of this parity to end. On a new barrier, parity 1 has.
-  __device__ void wait(int parity) {
-    asm volatile(
-        "{\n.reg .pred done;\nagain:\nmbarrier.try_wait.parity.shared.b64 done, [%0], %1;\n@!done bra "
-        "again;\n}" ::"r"(address()),
-        "r"(parity)
-        : "memory");
-  }
-  __device__ uint32_t address() const { return shared_address(&state_); }
-
- private:
-  uint64_t state_;
-};
-
-// A place in a ring of kStages buffers.
-template <int kStages>
-struct StageCursor {
-  int index = 0;
-  int parity = 0;
-
-  __device__ void advance() {
-    if (++index == kStages) {
-      index = 0;
-      parity ^= 1;
-    }
-  }
-};
 
 // Orders ordinary writes to shared memory before reads by the tensor cores or the copy engine.
 __device__ inline void fence_async_proxy() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
@@ -70,10 +25,6 @@ __device__ inline void copy_box(void* shared, const CUtensorMap& map, int byte_c
       "[%4];" ::"r"(shared_address(shared)),
       "l"(&map), "r"(byte_column), "r"(row), "r"(landed.address())
       : "memory");
-}
-
-__device__ inline void sync_warpgroup(int warpgroup) {
-  asm volatile("bar.sync %0, %1;" ::"r"(warpgroup + 1), "n"(kWarpgroupSize) : "memory");
 }
 
 template <int kRegisters>
@@ -114,10 +65,10 @@ __device__ void pin(float (&sums)[kFragments][4]) {
 #define QWICK_SUMS_16(i) QWICK_SUMS_8(i), QWICK_SUMS_8(i + 8)
 #define QWICK_NAMES_4 "%0,%1,%2,%3,%4,%5,%6,%7,%8,%9,%10,%11,%12,%13,%14,%15"
 #define QWICK_NAMES_8 QWICK_NAMES_4 ",%16,%17,%18,%19,%20,%21,%22,%23,%24,%25,%26,%27,%28,%29,%30,%31"
-#define QWICK_NAMES_16                                                   \
-  QWICK_NAMES_8                                                          \
-      ",%32,%33,%34,%35,%36,%37,%38,%39,%40,%41,%42,%43,%44,%45,%46,%47" \
-      ",%48,%49,%50,%51,%52,%53,%54,%55,%56,%57,%58,%59,%60,%61,%62,%63"
+#define QWICK_NAMES_16                                               \
+  QWICK_NAMES_8                                                      \
+  ",%32,%33,%34,%35,%36,%37,%38,%39,%40,%41,%42,%43,%44,%45,%46,%47" \
+  ",%48,%49,%50,%51,%52,%53,%54,%55,%56,%57,%58,%59,%60,%61,%62,%63"
 
 // sums (64 x 8 kFragments) = a * b^T, plus what they held if `accumulates`, over 32 bytes of each row. Warp w
 // of the warpgroup holds rows 16 w to 16 w + 15, as fragments.

@@ -16,9 +16,7 @@ __global__ void choose_kernel(const StepCounts* counts, FeedForwardShape shape, 
   const int num_rows = counts->rows;
   wait_for_predecessor();
   if (row >= num_rows) return;
-  RouterScores own;
-  own.load(scores[row], shape.num_experts);
-  const Choice choice = own.choose(shape);
+  const Choice choice = choose_experts(scores[row], shape);
   const int lane = lane_index();
   if (lane > shape.num_chosen) return;
   const int place = lane < shape.num_chosen
@@ -60,6 +58,7 @@ __global__ void __launch_bounds__(kMaxExperts) place_kernel(const StepCounts* co
 }
 
 constexpr int kSumThreads = 256;
+constexpr int kBatch = 9;  // results that a thread loads at once
 
 __global__ void sum_kernel(const StepCounts* counts, int width, Rows<Bf16> results, Routing routing,
                            Rows<float> residual) {
@@ -81,11 +80,19 @@ __global__ void sum_kernel(const StepCounts* counts, int width, Rows<Bf16> resul
     auto* out = reinterpret_cast<float4*>(residual[row] + column);
     float4 low = out[0];
     float4 high = out[1];
-#pragma unroll 3
-    for (int i = 0; i < num_pairs; ++i) {
-      const uint4 eight = __ldcs(reinterpret_cast<const uint4*>(results[pairs[i].place] + column));
-      low = low + unpack_bf16(uint2{eight.x, eight.y}) * pairs[i].weight;
-      high = high + unpack_bf16(uint2{eight.z, eight.w}) * pairs[i].weight;
+    for (int first = 0; first < num_pairs; first += kBatch) {
+      uint4 eights[kBatch];
+#pragma unroll
+      for (int i = 0; i < kBatch; ++i) {
+        eights[i] = __ldcs(
+            reinterpret_cast<const uint4*>(results[pairs[min(first + i, num_pairs - 1)].place] + column));
+      }
+#pragma unroll
+      for (int i = 0; i < kBatch; ++i) {
+        if (first + i >= num_pairs) break;
+        low = low + unpack_bf16(uint2{eights[i].x, eights[i].y}) * pairs[first + i].weight;
+        high = high + unpack_bf16(uint2{eights[i].z, eights[i].w}) * pairs[first + i].weight;
+      }
     }
     out[0] = low;
     out[1] = high;

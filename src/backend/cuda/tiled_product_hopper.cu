@@ -18,7 +18,6 @@ struct Shape {
   static constexpr int kRows = 64 * kGroups;
   static constexpr int kThreads = (kGroups + 1) * kWarpgroupSize;
   using Tiles = Tiling<kRows, kHalf>;
-  using Cursor = StageCursor<kStages>;
 
   struct Shared {
     char input[kStages][kRows * kStripBytes];
@@ -66,7 +65,7 @@ __device__ void fill_stages(const TiledProduct& product, int num_strips, typenam
 
   const typename S::Tiles tiles(product);
   const int own_offset = swizzled<kStripBytes>(thread / 8, thread % 8);
-  typename S::Cursor stage;
+  StageCursor stage{S::kStages};
   for (int index = blockIdx.x; index < tiles.count; index += gridDim.x) {
     const Tile tile = tiles[index];
     uint32_t pieces[kPasses];  // where this thread's part of each row starts, in 16-byte pieces
@@ -108,11 +107,8 @@ __device__ void multiply_tiles(const TiledProduct& product, int num_strips, type
   const int first_group_row = warp / 4 * 64;
   wait_for_predecessor();
   const typename S::Tiles tiles(product);
-  typename S::Cursor stage;
-  const auto release = [&](int index) {
-    __syncwarp();
-    if (lane_index() == 0) shared.emptied[index].arrive();
-  };
+  StageCursor stage{S::kStages};
+  const auto release = [&](int index) { shared.emptied[index].arrive_as_warp(); };
   // One half's products over the current strip.
   const auto start_half = [&](typename Writer::Sums& sums, int half, bool accumulates) {
     const uint64_t input = describe_tile(shared.input[stage.index] + first_group_row * kStripBytes);
