@@ -6,4 +6,4 @@ target_compile_options(backend_reference PRIVATE -O2 -ftree-vectorize -fopenmp-s
 target_link_libraries(backend_reference PUBLIC qwick_backend Threads::Threads)
 
 qwick_test(backend backend_reference)
-target_sources(backend_test PRIVATE models.cc rig.cc verdict.cc)
+target_sources(backend_test PRIVATE mixer_case.cc models.cc rig.cc sampler.cc scripts.cc verdict.cc)

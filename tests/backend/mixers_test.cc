@@ -5,151 +5,14 @@
 
 #include <algorithm>
 #include <cmath>
-#include <map>
 
 #include "backend/step_rules.h"
+#include "tests/backend/mixer_case.h"
 #include "tests/backend/models.h"
-#include "tests/backend/planner.h"
 #include "tests/backend/reference.h"
-#include "tests/backend/rig.h"
 
 namespace qwick::checks {
 namespace {
-
-struct Script {
-  std::string name;
-  std::vector<Step> steps;
-  int broken_slot = -1;  // its first sequence is all NaN
-};
-
-constexpr bool kStarts = true;
-
-// One sequence: prompts that end on each side of a chunk and a page, each followed by a decoded token.
-Script prompts() {
-  Script script{"prompts"};
-  for (const int count : {1, 2, 7, 8, 9, 16, 17, 33, 63, 64, 65, 129, 300}) {
-    script.steps.push_back({{count % 2, count, kStarts}});
-    script.steps.push_back({{count % 2, 1}});
-  }
-  return script;
-}
-
-// Every kind of turn after every other: long chunks over a ring that holds tokens, short rows that wrap it,
-// chunks shorter than the convolution, and a slot that starts again.
-Script mixed() {
-  return {"mixed",
-          {{{2, 70, kStarts}, {0, 1, kStarts}, {1, 9, kStarts}},
-           {{0, 2}, {1, 8}, {2, 1}, {3, 33, kStarts}},
-           {{1, 8}, {0, 1}, {3, 1}},
-           {{1, 7}, {2, 3}, {0, 17}, {3, 8}},
-           {{3, 8}, {2, 65}, {1, 5}, {0, 1}},
-           {{3, 10}, {1, 130}, {2, 2, kStarts}, {0, 8}},
-           {{0, 12, kStarts}, {1, 1}, {2, 1}, {3, 1}},
-           {{0, 1}, {1, 1}, {2, 1}, {3, 1}}}};
-}
-
-// A sequence that has gone NaN harms neither its neighbours nor those that get its slot and pages.
-Script broken() {
-  return {"broken",
-          {{{0, 20, kStarts}, {1, 150, kStarts}, {2, 11, kStarts}},
-           {{0, 3}, {1, 5}, {2, 1}},
-           {{0, 1}, {1, 1}, {2, 1}},
-           {{1, 2, kStarts}, {0, 50}, {2, 130}},
-           {{0, 1}, {1, 30}, {2, 1}}},
-          1};
-}
-
-// Enough short turns to go round both rings several times.
-Script decoding(int num_slots, int num_steps, int max_turn_rows) {
-  Script script{fmt::format("decoding {}x{}", num_slots, max_turn_rows), {{}}};
-  Random random(num_slots);
-  for (int slot = 0; slot < num_slots; ++slot)
-    script.steps[0].push_back({slot, 1 + random.below(70), kStarts});
-  for (int i = 0; i < num_steps; ++i) {
-    Step& step = script.steps.emplace_back();
-    for (int slot = num_slots - 1; slot >= 0; --slot) {
-      // Slots sit out now and then, so that the size of the batch varies.
-      if (slot == 0 || random.below(8) >= i % 4) step.push_back({slot, 1 + random.below(max_turn_rows)});
-    }
-  }
-  return script;
-}
-
-// The same few rows before and after the context grows, so that one recording serves both.
-Script long_context(int length, int chunk_rows) {
-  Script script{fmt::format("context {}", length), {{{1, 1, kStarts}}, {{1, 1}, {0, 1, kStarts}}}};
-  for (int done = 0; done < length; done += chunk_rows) script.steps.push_back({{1, chunk_rows}});
-  script.steps.insert(script.steps.end(),
-                      {{{1, 1}}, {{0, 1}, {1, 1}}, {{1, 8}}, {{1, 19}, {0, 40}}, {{0, 9}, {1, 3}}, {{1, 1}}});
-  return script;
-}
-
-// Such as "step 3 [0:1@70 2:9@0]": slot, rows and first position.
-std::string describe(int index, const Step& step, const Planner& planner) {
-  constexpr size_t kMaxShown = 4;
-  std::string turns;
-  for (const Turn& turn : std::span(step).first(std::min(step.size(), kMaxShown))) {
-    turns += fmt::format(" {}:{}@{}", turn.slot, turn.num_rows, planner.length(turn.slot) - turn.num_rows);
-  }
-  if (step.size() > kMaxShown) turns += fmt::format(" +{}", step.size() - kMaxShown);
-  return fmt::format("step {} [{}]", index, turns.substr(1));
-}
-
-// A script with its inputs drawn and its outputs known.
-class MixerCase {
- public:
-  // Each sequence gets a copy of `fresh`. `draw` makes that many projected rows.
-  template <typename Reference>
-  MixerCase(const Script& script, const Reference& fresh, const std::function<Table(int)>& draw)
-      : script_(script) {
-    std::map<int, Reference> references;
-    std::map<int, int> lengths;
-    int broken_slot = script.broken_slot;
-    for (const Step& step : script.steps) {
-      Table& inputs = inputs_.emplace_back();
-      Estimate& outputs = outputs_.emplace_back();
-      for (const Turn& turn : step) {
-        if (turn.starts) {
-          if (references.erase(turn.slot) > 0 && turn.slot == broken_slot) broken_slot = -1;
-          references.emplace(turn.slot, fresh);
-          lengths[turn.slot] = 0;
-        }
-        Table projected = rounded(draw(turn.num_rows));
-        if (turn.slot == broken_slot) std::ranges::fill(projected.values, std::nanf(""));
-        inputs.append(projected);
-        outputs.append(references.at(turn.slot).step(projected));
-        limits_.max_length = std::max(limits_.max_length, lengths[turn.slot] += turn.num_rows);
-        limits_.num_slots = std::max(limits_.num_slots, turn.slot + 1);
-      }
-      limits_.max_rows = std::max(limits_.max_rows, inputs.rows);
-    }
-    limits_.max_logit_rows = limits_.num_slots;
-  }
-
-  const StepLimits& limits() const { return limits_; }
-  int num_pages() const { return limits_.num_slots * ceil_div(limits_.max_length, kPageTokens); }
-
-  void run(Rig& rig, Verdict& verdict, const std::function<void(Activations&, Activations&)>& mix) const {
-    const Buffer in = rig.make_buffer(inputs_[0].columns, Precision::kWorking);
-    const Buffer out = rig.make_buffer(outputs_[0].exact.columns, Precision::kWorking);
-    const auto prepared = rig.prepare([&] { mix(*in, *out); });
-    Planner planner(limits_.num_slots, num_pages(), limits_.max_length);
-    for (int i = 0; i < std::ssize(inputs_); ++i) {
-      rig.begin(planner.plan(script_.steps[i]));
-      rig.write(inputs_[i], in);
-      rig.poison(inputs_[i].rows, out);
-      prepared();
-      verdict.compare(describe(i, script_.steps[i], planner), rig.read(out, inputs_[i].rows), outputs_[i]);
-      rig.finish();
-    }
-  }
-
- private:
-  const Script& script_;
-  StepLimits limits_;
-  std::vector<Table> inputs_;
-  std::vector<Estimate> outputs_;
-};
 
 // Scores have a deviation above 2, as in trained models, so that a few keys anywhere in the context matter.
 // The first head leans towards its own row's key, which a long context would otherwise drown. The last one is
@@ -166,24 +29,50 @@ Table draw_attention_rows(const AttentionShape& shape, int count, Random& random
   return rows;
 }
 
-void check_attention(const AttentionShape& shape, bool has_norms, const std::vector<Script>& scripts) {
-  const ModelConfig config = with_attention(shape);
+struct AttentionSetting {
+  bool has_norms = true;
+  float rope_scale = 1;
+  KvFormat kv_format = KvFormat::kBf16;
+  std::optional<float> key_scale;
+  std::optional<float> value_scale;
+  bool is_mtp_layer = false;  // only draft steps attend, and not to position 0
+};
+
+void check_attention(const AttentionShape& shape, const AttentionSetting& setting,
+                     const std::vector<Script>& scripts) {
+  ModelConfig config = with_attention(shape);
+  config.rope_scale = setting.rope_scale;
   Random random(4);
-  const int norm_size = has_norms ? shape.head_size : 0;
+  const int norm_size = setting.has_norms ? shape.head_size : 0;
   const AttentionTensors tensors{.query_norm = random.normals(norm_size, 1.5F, 0.5F),
-                                 .key_norm = random.normals(norm_size, 1.5F, 0.5F)};
+                                 .key_norm = random.normals(norm_size, 1.5F, 0.5F),
+                                 .key_scale = setting.key_scale,
+                                 .value_scale = setting.value_scale};
+  const int first_key = setting.is_mtp_layer ? 1 : 0;
   for (const Script& script : scripts) {
-    const MixerCase mixer(script, AttentionReference(config, tensors),
-                          [&](int count) { return draw_attention_rows(shape, count, random); });
+    const MixerCase mixer(script, AttentionReference(config, tensors, setting.kv_format, first_key),
+                          [&](int count) { return rounded(draw_attention_rows(shape, count, random)); });
+    StepLimits limits = mixer.limits();
+    limits.kv_format = setting.kv_format;
     const std::string name =
-        fmt::format("attend {}/{}x{} {}", shape.num_heads, shape.num_kv_heads, shape.head_size, script.name);
-    on_each_backend(name, config, mixer.limits(), [&](Rig& rig, Verdict& verdict) {
+        fmt::format("attend {}/{}x{}{} {}", shape.num_heads, shape.num_kv_heads, shape.head_size,
+                    setting.kv_format == KvFormat::kFp8 ? " fp8" : "", script.name);
+    on_each_backend(name, config, limits, [&](Rig& rig, Verdict& verdict) {
       Backend& backend = rig.backend();
-      const AttentionWeights weights{rig.load_if_any(tensors.query_norm), rig.load_if_any(tensors.key_norm)};
+      const AttentionWeights weights{rig.load_if_any(tensors.query_norm), rig.load_if_any(tensors.key_norm),
+                                     setting.key_scale.value_or(1), setting.value_scale.value_or(1),
+                                     first_key};
       const auto cache = backend.make_kv_cache(mixer.num_pages());
       backend.poison(*cache);
-      mixer.run(rig, verdict,
-                [&](Activations& in, Activations& out) { backend.attend(in, weights, *cache, out); });
+      const Buffer in = rig.make_buffer(shape.input_width(), Precision::kWorking);
+      const Buffer out = rig.make_buffer(shape.output_width(), Precision::kWorking);
+      const auto attend = rig.prepare([&] { backend.attend(*in, weights, *cache, *out); });
+      const auto cache_keys = rig.prepare([&] { backend.cache_keys(*in, weights, *cache); });
+      mixer.play(rig, in, out, [&](const PlayedStep& step) {
+        if (setting.is_mtp_layer && !step.is_draft) return cache_keys();
+        attend();
+        verdict.compare(step.name, rig.read(out, step.input.rows), step.expected);
+      });
     });
   }
 }
@@ -215,7 +104,7 @@ void check_delta_rule(const DeltaShape& shape, bool has_alike_keys, const std::v
       // Softplus must not overflow.
       if (random.below(200) == 0) rows[row][shape.input_width() - 1] = 100;
     }
-    return rows;
+    return rounded(std::move(rows));
   };
   for (const Script& script : scripts) {
     const MixerCase mixer(script, DeltaReference(config, tensors), draw);
@@ -227,26 +116,38 @@ void check_delta_rule(const DeltaShape& shape, bool has_alike_keys, const std::v
                                  backend.load_vector(tensors.dt_bias), backend.load_vector(tensors.norm)};
       const auto cache = backend.make_delta_cache();
       backend.poison(*cache);
-      mixer.run(rig, verdict,
-                [&](Activations& in, Activations& out) { backend.delta_rule(in, weights, *cache, out); });
+      const Buffer in = rig.make_buffer(shape.input_width(), Precision::kWorking);
+      const Buffer out = rig.make_buffer(shape.output_width(), Precision::kWorking);
+      const auto delta_rule = rig.prepare([&] { backend.delta_rule(*in, weights, *cache, *out); });
+      mixer.play(rig, in, out, [&](const PlayedStep& step) {
+        delta_rule();
+        verdict.compare(step.name, rig.read(out, step.input.rows), step.expected);
+      });
     });
   }
 }
 
-constexpr bool kWithNorms = true;
+constexpr AttentionSetting kWithNorms;
+constexpr AttentionSetting kNoNorms{.has_norms = false};
+constexpr AttentionSetting kFp8{.kv_format = KvFormat::kFp8};
+// About one key and one value in fifty is past the largest FP8 number.
+constexpr AttentionSetting kSaturatedFp8{
+    .kv_format = KvFormat::kFp8, .key_scale = 0.009F, .value_scale = 0.007F};
+constexpr AttentionSetting kMtpLayer{.is_mtp_layer = true};
+constexpr float kYarnScale = 1.138629F;
 constexpr bool kAlikeKeys = true;
 
 TEST(Attention, QuickHeadsOf64) {
-  check_attention({9, 3, 64, 64}, !kWithNorms, {mixed(), long_context(600, 300)});
+  check_attention({9, 3, 64, 64}, kNoNorms, {mixed(), long_context(600, 300)});
 }
 TEST(Attention, QuickHeadsOf128) { check_attention({4, 2, 128, 128}, kWithNorms, {mixed(), broken()}); }
 TEST(Attention, QuickHeadsOf256) {
   check_attention({4, 1, 256, 64, true}, kWithNorms, {mixed(), broken(), long_context(600, 300)});
 }
 
-TEST(Attention, SmolLm2) { check_attention({9, 3, 64, 64}, !kWithNorms, {prompts(), decoding(5, 40, 1)}); }
-TEST(Attention, Qwq) { check_attention({40, 8, 128, 128}, !kWithNorms, {mixed()}); }
-TEST(Attention, OneQueryHeadForEachKeyHead) { check_attention({3, 3, 128, 128}, !kWithNorms, {mixed()}); }
+TEST(Attention, SmolLm2) { check_attention({9, 3, 64, 64}, kNoNorms, {prompts(), decoding(5, 40, 1)}); }
+TEST(Attention, Qwq) { check_attention({40, 8, 128, 128}, kNoNorms, {mixed()}); }
+TEST(Attention, OneQueryHeadForEachKeyHead) { check_attention({3, 3, 128, 128}, kNoNorms, {mixed()}); }
 
 TEST(Attention, Qwen35) {
   check_attention({16, 2, 256, 64, true}, kWithNorms, {prompts(), mixed(), decoding(3, 20, kMaxShortRows)});
@@ -260,6 +161,49 @@ TEST(Attention, LongContext) {
   check_attention({16, 2, 256, 64, true}, kWithNorms,
                   {is_on_cuda() ? long_context(8000, 2077) : long_context(2000, 509)});
   check_attention({2, 1, 128, 128}, kWithNorms, {long_context(is_on_cuda() ? 70000 : 9000, 1531)});
+}
+
+TEST(Attention, QuickRewinding) {
+  check_attention({4, 1, 256, 64, true}, kWithNorms, {rejections(3, 7), taking_back()});
+}
+
+TEST(Attention, QuickResuming) {
+  check_attention({4, 2, 256, 64, true}, kWithNorms, {snapshots(), copies()});
+}
+
+TEST(Attention, RejectionsAroundPageEdges) {
+  check_attention({8, 1, 256, 64, true}, kWithNorms, {rejections(19, 8)});
+  check_attention({5, 1, 128, 128}, kNoNorms, {rejections(9, 8), copies()});
+}
+
+TEST(Attention, QuickMtpLayer) {
+  check_attention({4, 1, 256, 64, true}, kMtpLayer, {drafting(300, 3)});
+  AttentionSetting all_at_once = kSaturatedFp8;
+  all_at_once.rope_scale = kYarnScale;
+  all_at_once.is_mtp_layer = true;
+  check_attention({4, 2, 256, 64, true}, all_at_once, {drafting(127, 2)});
+}
+
+TEST(Attention, MtpLayer) { check_attention({16, 2, 256, 64, true}, kMtpLayer, {drafting(1021, 7)}); }
+
+// Only part of a hybrid's head is rotated, and only that part is scaled.
+TEST(Attention, QuickYarn) {
+  check_attention({4, 1, 256, 64, true}, {.rope_scale = kYarnScale}, {mixed()});
+  check_attention({5, 1, 128, 128}, {.has_norms = false, .rope_scale = kYarnScale}, {mixed()});
+}
+
+TEST(Attention, QuickFp8) {
+  check_attention({4, 2, 256, 64, true}, kSaturatedFp8, {mixed(), broken(), copies()});
+  check_attention({4, 2, 128, 128}, kFp8, {mixed()});
+  check_attention({9, 3, 64, 64}, {.has_norms = false, .kv_format = KvFormat::kFp8}, {mixed()});
+}
+
+TEST(Attention, Fp8) {
+  check_attention({16, 2, 256, 64, true}, kFp8,
+                  {rejections(5, 8), is_on_cuda() ? long_context(8000, 2077) : long_context(1000, 509)});
+  // Most values are subnormal.
+  check_attention({4, 2, 128, 128}, {.kv_format = KvFormat::kFp8, .key_scale = 3, .value_scale = 100},
+                  {prompts()});
 }
 
 TEST(DeltaRule, QuickMixed) {
@@ -285,10 +229,25 @@ TEST(DeltaRule, LongContext) {
   check_delta_rule({1, 2}, kAlikeKeys, {long_context(2000, 509)});
 }
 
+TEST(DeltaRule, QuickRewinding) { check_delta_rule({1, 2}, !kAlikeKeys, {rejections(3, 12), taking_back()}); }
+
+TEST(DeltaRule, QuickResuming) { check_delta_rule({2, 4}, !kAlikeKeys, {snapshots(), copies()}); }
+
+TEST(DeltaRule, RejectionsAroundRingEnds) {
+  check_delta_rule({1, 2}, !kAlikeKeys, {rejections(19, 16)});
+  check_delta_rule({1, 3}, kAlikeKeys, {rejections(3, 36)});
+}
+
+TEST(DeltaRule, Snapshots) {
+  check_delta_rule({1, 3}, kAlikeKeys, {snapshots()});
+  check_delta_rule({1, 2}, !kAlikeKeys, {many_snapshots(17), many_snapshots(300)});
+}
+
 TEST(DeltaRule, RealShapes) {
   check_delta_rule({16, 32}, !kAlikeKeys, {mixed()});
   if (!is_on_cuda()) return;
   check_delta_rule({16, 32}, !kAlikeKeys, {long_context(2000, 1031), decoding(20, 18, 1)});
+  check_delta_rule({16, 32}, !kAlikeKeys, {snapshots(), copies(), rejections(5, 8)});
   for (const int num_value_heads : {16, 48, 64})
     check_delta_rule({16, num_value_heads}, !kAlikeKeys, {mixed()});
 }

@@ -6,7 +6,7 @@
 
 #include <vector>
 
-#include "backend/step_plan.h"
+#include "backend/backend.h"
 #include "checkpoint/model_config.h"
 #include "checkpoint/model_tensors.h"
 #include "tests/backend/table.h"
@@ -31,7 +31,8 @@ Estimate added(Estimate sum, const Table& addend);
 // One sequence's attention.
 class AttentionReference {
  public:
-  AttentionReference(const ModelConfig& config, const AttentionTensors& weights);
+  AttentionReference(const ModelConfig& config, const AttentionTensors& weights, KvFormat format,
+                     int first_key);
 
   // Deep inside a long chunk only some rows are computed. The others get an infinite variance.
   Estimate step(const Table& projected);
@@ -42,6 +43,8 @@ class AttentionReference {
 
   const ModelConfig& config_;
   const AttentionTensors& weights_;
+  bool is_fp8_;
+  int first_key_;
   Table keys_;
   Table values_;
 };
@@ -63,6 +66,31 @@ class DeltaReference {
   std::vector<Table> rounded_states_;  // the same, as a chunked scan with BF16 operands leaves it
 };
 
+// The tokens of the scripted sequences.
+constexpr TokenId token_at(int position) { return (37 * position + 11) % 1000; }
+
+struct PairingTensors {
+  Table embedding;
+  std::vector<float> embedding_norm;
+  std::vector<float> final_norm;
+  std::vector<float> hidden_norm;
+};
+
+// One sequence's inputs to the MTP layer.
+class PairingReference {
+ public:
+  PairingReference(const ModelConfig& config, const PairingTensors& weights)
+      : config_(config), weights_(weights), previous_(config.hidden_size) {}
+
+  Estimate step(const Table& residual);
+
+ private:
+  const ModelConfig& config_;
+  const PairingTensors& weights_;
+  std::vector<float> previous_;
+  int length_ = 0;
+};
+
 // What a sequence's penalties look at.
 struct History {
   std::vector<TokenId> prompt;
@@ -70,8 +98,10 @@ struct History {
 };
 
 // The tokens that a back end may draw: the right one first, then any that lose to it only by a near-tie.
+// An empty mask allows every token.
 std::vector<TokenId> allowed_draws(std::span<const float> logits, const Sampling& sampling,
-                                   std::span<const LogitBias> biases, const History& history, int position);
+                                   std::span<const LogitBias> biases, const std::vector<bool>& mask,
+                                   const History& history, int position);
 
 std::vector<double> log_softmax(std::span<const float> logits);
 

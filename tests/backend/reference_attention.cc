@@ -14,10 +14,21 @@ bool is_checked(int row, int num_rows, int position) {
          random_bits(0, position) % position < 32;
 }
 
+// Keeps the values within what an FP8 cache with this scale can hold.
+void saturate(std::span<float> values, float scale) {
+  for (float& value : values) value = std::clamp(value, -kFp8Max * scale, kFp8Max * scale);
+}
+
+// Below 2^-6, FP8 numbers are evenly spaced, and round as that one does.
+float fp8_variance(float value, float scale) {
+  return kFp8Rounding * std::max(square(value), square(0x1p-6F * scale));
+}
+
 }  // namespace
 
-AttentionReference::AttentionReference(const ModelConfig& config, const AttentionTensors& weights)
-    : config_(config), weights_(weights) {}
+AttentionReference::AttentionReference(const ModelConfig& config, const AttentionTensors& weights,
+                                       KvFormat format, int first_key)
+    : config_(config), weights_(weights), is_fp8_(format == KvFormat::kFp8), first_key_(first_key) {}
 
 void AttentionReference::prepare_head(float* head, std::span<const float> gain, int position) const {
   if (!gain.empty()) rms_norm(head, gain, config_.norm_epsilon);
@@ -27,8 +38,8 @@ void AttentionReference::prepare_head(float* head, std::span<const float> gain, 
     const float angle = static_cast<float>(position) * config_.rope_frequencies[i];
     const float first = head[i];
     const float second = head[i + num_pairs];
-    head[i] = first * std::cos(angle) - second * std::sin(angle);
-    head[i + num_pairs] = second * std::cos(angle) + first * std::sin(angle);
+    head[i] = config_.rope_scale * (first * std::cos(angle) - second * std::sin(angle));
+    head[i + num_pairs] = config_.rope_scale * (second * std::cos(angle) + first * std::sin(angle));
   }
 }
 
@@ -44,9 +55,9 @@ void AttentionReference::attend(const float* projected, int position, int head, 
 
   // A weight's relative error is its score's absolute one: the query may be rounded twice and the key once.
   // Then the weight itself is rounded.
-  std::vector<float> weights(position + 1);
+  std::vector<float> weights(position + 1, -std::numeric_limits<float>::infinity());
   std::vector<float> relative_variances(position + 1);
-  for (int past = 0; past <= position; ++past) {
+  for (int past = first_key_; past <= position; ++past) {
     const float* key = keys_[past] + offset;
     float score = 0;
     float squares = 0;
@@ -57,13 +68,17 @@ void AttentionReference::attend(const float* projected, int position, int head, 
     }
     weights[past] = score;
     relative_variances[past] = (3 * squares + 1) * kBf16Rounding;
+    if (!is_fp8_) continue;
+    for (int i = 0; i < size; ++i) {
+      relative_variances[past] += square(query[i]) * fp8_variance(key[i], weights_.key_scale.value_or(1));
+    }
   }
   const float largest = std::ranges::max(weights);
   double total = 0;
   for (float& weight : weights) total += weight = std::exp(weight - largest);
 
   float total_variance = 0;
-  for (int past = 0; past <= position; ++past) {
+  for (int past = first_key_; past <= position; ++past) {
     const float* value = values_[past] + offset;
     const auto weight = static_cast<float>(weights[past] / total);
     // The floor keeps the sums away from subnormal numbers, which are slow.
@@ -73,6 +88,11 @@ void AttentionReference::attend(const float* projected, int position, int head, 
     for (int i = 0; i < size; ++i) {
       exact[i] += weight * value[i];
       variance[i] += weight_variance * square(value[i]);
+    }
+    if (!is_fp8_) continue;
+    for (int i = 0; i < size; ++i) {
+      variance[i] +=
+          square(std::max(weight, 1e-9F)) * fp8_variance(value[i], weights_.value_scale.value_or(1));
     }
   }
   for (int i = 0; i < size; ++i) {
@@ -95,6 +115,9 @@ Estimate AttentionReference::step(const Table& projected) {
     for (int offset = 0; offset < width; offset += shape.head_size) {
       prepare_head(keys_[first_position + row] + offset, weights_.key_norm, first_position + row);
     }
+    if (!is_fp8_) continue;
+    saturate({keys_[first_position + row], static_cast<size_t>(width)}, weights_.key_scale.value_or(1));
+    saturate({values_[first_position + row], static_cast<size_t>(width)}, weights_.value_scale.value_or(1));
   }
 
   Estimate out(projected.rows, shape.output_width());
@@ -102,7 +125,7 @@ Estimate AttentionReference::step(const Table& projected) {
     const int row = index % projected.rows;
     const int head = index / projected.rows;
     float* variance = out.variance[row] + head * shape.head_size;
-    if (is_checked(row, projected.rows, first_position + row)) {
+    if (first_position + row >= first_key_ && is_checked(row, projected.rows, first_position + row)) {
       attend(projected[row], first_position + row, head, out.exact[row] + head * shape.head_size, variance);
     } else {
       std::fill_n(variance, shape.head_size, std::numeric_limits<float>::infinity());

@@ -45,6 +45,22 @@ Operand normed(Operand residual, std::span<const float> gain, float epsilon) {
   return residual;
 }
 
+Estimate PairingReference::step(const Table& residual) {
+  const int size = config_.hidden_size;
+  Estimate pairs(residual.rows, 2 * size);
+  for (int row = 0; row < residual.rows; ++row) {
+    float* pair = pairs.exact[row];
+    std::copy_n(weights_.embedding[token_at(length_++)], size, pair);
+    rms_norm(pair, weights_.embedding_norm, config_.norm_epsilon);
+    std::ranges::copy(previous_, pair + size);
+    rms_norm(pair + size, weights_.hidden_norm, config_.norm_epsilon);
+    std::copy_n(residual[row], size, previous_.begin());
+    rms_norm(previous_.data(), weights_.final_norm, config_.norm_epsilon);
+  }
+  // In the cache, and as the result.
+  return pairs.allow(2 * kBf16Rounding);
+}
+
 Estimate product(const Operand& in, const StoredMatrix& weights, Loop loop) {
   const int rows = in.rows.exact.rows;
   const int width = weights.columns();

@@ -61,10 +61,12 @@ size_t count_kept(const std::vector<Candidate>& sorted, const Sampling& sampling
 }  // namespace
 
 std::vector<TokenId> allowed_draws(std::span<const float> logits, const Sampling& sampling,
-                                   std::span<const LogitBias> biases, const History& history, int position) {
+                                   std::span<const LogitBias> biases, const std::vector<bool>& mask,
+                                   const History& history, int position) {
   std::vector<Candidate> sorted;
-  for (const float logit : adjusted(logits, sampling, biases, history)) {
-    sorted.push_back({static_cast<TokenId>(sorted.size()), logit});
+  const std::vector<float> scored = adjusted(logits, sampling, biases, history);
+  for (TokenId token = 0; token < std::ssize(scored); ++token) {
+    if (mask.empty() || mask[token]) sorted.push_back({token, scored[token]});
   }
   if (sampling.temperature == 0) return {std::ranges::max_element(sorted, {}, &Candidate::logit)->token};
   std::ranges::sort(sorted, std::greater{}, &Candidate::logit);

@@ -61,8 +61,8 @@ void Rig::begin(const StepPlan& plan) {
   backend_->embed(*embedding_, *residual_);
 }
 
-std::vector<TokenResult> Rig::finish() {
-  backend_->end_step(*logits_);
+std::vector<TokenResult> Rig::finish(const TokenMasks& masks) {
+  backend_->end_step(*logits_, masks);
   return backend_->collect_step();
 }
 

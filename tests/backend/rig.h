@@ -38,7 +38,7 @@ class Rig {
 
   // Begins a step and embeds its tokens, as zeros.
   void begin(const StepPlan& plan);
-  std::vector<TokenResult> finish();
+  std::vector<TokenResult> finish(const TokenMasks& masks = {});
 
   // Rows just past the written ones become NaN, so that a kernel that uses them shows it.
   void write(const Table& values, const Buffer& buffer);

@@ -5,177 +5,14 @@
 #include <array>
 #include <cmath>
 #include <limits>
-#include <set>
 
-#include "tests/backend/models.h"
-#include "tests/backend/planner.h"
-#include "tests/backend/reference.h"
-#include "tests/backend/rig.h"
+#include "tests/backend/sampler.h"
 
 namespace qwick::checks {
 namespace {
 
 constexpr int kSmallVocabulary = 1003;
 constexpr int kQwenVocabulary = 248320;
-constexpr int kMaxLength = 256;
-
-// One row of a step. Those of a slot are consecutive, and only its last may sample.
-struct Draw {
-  int slot = 0;
-  std::vector<float> logits;
-  Sampling sampling;
-  std::vector<LogitBias> biases;
-  int num_top_logprobs = -1;
-  TokenId target = kSample;
-};
-
-std::string describe(const Draw& draw) {
-  const Sampling& s = draw.sampling;
-  return fmt::format("slot {} T={} k={} p={} min_p={} penalties={},{},{} biases={} top={} target={}",
-                     draw.slot, s.temperature, s.top_k, s.top_p, s.min_p, s.presence_penalty,
-                     s.frequency_penalty, s.repetition_penalty, draw.biases.size(), draw.num_top_logprobs,
-                     draw.target);
-}
-
-// Returns what is wrong, if anything.
-std::string check_logprobs(const Draw& draw, const TokenResult& result) {
-  const std::vector<double> logprobs = log_softmax(draw.logits);
-  // An FP32 sum over the vocabulary, and the rounding of the difference.
-  const auto is_near = [](double actual, double exact) {
-    return std::abs(actual - exact) <= 1e-4 + 1e-6 * std::abs(exact);
-  };
-  if (!is_near(result.logprob, logprobs[result.token])) {
-    return fmt::format("logprob {} for {}", result.logprob, logprobs[result.token]);
-  }
-  std::vector<float> largest(draw.num_top_logprobs);
-  std::ranges::partial_sort_copy(draw.logits, largest, std::greater{});
-  std::set<TokenId> listed;
-  for (int i = 0; i < draw.num_top_logprobs; ++i) {
-    const TokenId token = result.top_tokens[i];
-    const bool is_new = token >= 0 && token < std::ssize(logprobs) && listed.insert(token).second;
-    if (!is_new || draw.logits[token] != largest[i] || !is_near(result.top_logprobs[i], logprobs[token])) {
-      return fmt::format("top token {} is {}, with logprob {}", i, token, result.top_logprobs[i]);
-    }
-  }
-  return {};
-}
-
-std::string check_result(const Draw& draw, const TokenResult& result, const History& history, int position) {
-  if (result.token < 0 || result.token >= std::ssize(draw.logits))
-    return fmt::format("token {}", result.token);
-  const bool is_finite = std::ranges::all_of(draw.logits, [](float logit) { return std::isfinite(logit); });
-  if ((result.is_finite != 0) != is_finite) return fmt::format("is_finite is {}", result.is_finite);
-  if (!is_finite) return {};
-  const std::vector<TokenId> allowed =
-      draw.target == kSample ? allowed_draws(draw.logits, draw.sampling, draw.biases, history, position)
-                             : std::vector{draw.target};
-  if (std::ranges::count(allowed, result.token) == 0) {
-    const auto rank = [&](TokenId token) {
-      return std::ranges::count_if(draw.logits, [&](float logit) { return logit > draw.logits[token]; });
-    };
-    return fmt::format("token {} (rank {}) for {} (rank {})", result.token, rank(result.token), allowed[0],
-                       rank(allowed[0]));
-  }
-  return draw.num_top_logprobs < 0 ? "" : check_logprobs(draw, result);
-}
-
-// Runs steps with given logits, follows each slot's history, and checks every result.
-class Sampler {
- public:
-  Sampler(Rig& rig, Verdict& verdict, int num_slots)
-      : rig_(rig),
-        verdict_(verdict),
-        planner_(num_slots, num_slots * kMaxLength / kPageTokens, kMaxLength),
-        histories_(num_slots) {}
-
-  // The slot starts again in the next step.
-  void restart(int slot, History history) {
-    histories_[slot] = std::move(history);
-    restarted_.insert(slot);
-  }
-
-  std::vector<TokenResult> step(const std::vector<Draw>& draws) {
-    const StepPlan plan = plan_step(draws);
-    Table logits;
-    for (const Draw& draw : draws) logits.append({static_cast<int>(draw.logits.size()), draw.logits});
-    rig_.begin(plan);
-    rig_.write(logits, rig_.logits());
-    std::vector<TokenResult> results = rig_.finish();
-    if (results.size() != draws.size()) throw std::runtime_error("the number of results is wrong");
-
-    std::vector<std::string> faults(draws.size());
-    parallel_for(draws.size(), [&](int i) {
-      const int slot = draws[i].slot;
-      faults[i] = check_result(draws[i], results[i], histories_[slot], planner_.length(slot) - 1);
-    });
-    for (size_t i = 0; i < draws.size(); ++i) {
-      if (!faults[i].empty())
-        verdict_.fail(fmt::format("step {} row {}", num_steps_, i),
-                      faults[i] + " with " + describe(draws[i]));
-      if (draws[i].target == kSample) histories_[draws[i].slot].output.push_back(results[i].token);
-    }
-    ++num_steps_;
-    return results;
-  }
-
- private:
-  StepPlan plan_step(const std::vector<Draw>& draws) {
-    // Odd slots bring a row whose logits are not wanted, so that rows and logit rows differ.
-    Step step;
-    std::vector<int> rows;
-    int num_rows = 0;
-    for (const Draw& draw : draws) {
-      if (step.empty() || step.back().slot != draw.slot) {
-        step.push_back(
-            {draw.slot, draw.slot % 2, restarted_.erase(draw.slot) > 0 || planner_.length(draw.slot) == 0});
-        num_rows += step.back().num_rows;
-      }
-      ++step.back().num_rows;
-      rows.push_back(num_rows++);
-    }
-    StepPlan plan = planner_.plan(step);
-    for (size_t i = 0; i < draws.size(); ++i) {
-      const Draw& draw = draws[i];
-      plan.logit_rows.push_back({rows[i], draw.target, draw.num_top_logprobs,
-                                 static_cast<int32_t>(plan.biases.size()),
-                                 static_cast<int32_t>(draw.biases.size()), draw.sampling});
-      plan.biases.insert(plan.biases.end(), draw.biases.begin(), draw.biases.end());
-      const bool starts = std::ranges::find(step, draw.slot, &Turn::slot)->starts;
-      if (starts && draw.target == kSample && draw.sampling.has_penalties()) reset_history(draw.slot, plan);
-    }
-    return plan;
-  }
-
-  void reset_history(int slot, StepPlan& plan) const {
-    const auto& [prompt, output] = histories_[slot];
-    std::vector<TokenId>& tokens = plan.history_tokens;
-    plan.history_resets.push_back({slot, static_cast<int32_t>(tokens.size()),
-                                   static_cast<int32_t>(prompt.size()), static_cast<int32_t>(output.size())});
-    tokens.insert(tokens.end(), prompt.begin(), prompt.end());
-    tokens.insert(tokens.end(), output.begin(), output.end());
-  }
-
-  Rig& rig_;
-  Verdict& verdict_;
-  Planner planner_;
-  std::vector<History> histories_;
-  std::set<int> restarted_;
-  int num_steps_ = 0;
-};
-
-void check_sampling(const std::string& name, int vocab_size, int num_slots,
-                    const std::function<void(Sampler&, Verdict&)>& run) {
-  ModelConfig config = with_attention({2, 1, 64, 64});
-  config.hidden_size = 64;
-  config.vocab_size = vocab_size;
-  const int max_logit_rows = num_slots + 12;
-  on_each_backend(fmt::format("{} of {}", name, vocab_size), config,
-                  {max_logit_rows + num_slots, max_logit_rows, num_slots, kMaxLength},
-                  [&](Rig& rig, Verdict& verdict) {
-                    Sampler sampler(rig, verdict, num_slots);
-                    run(sampler, verdict);
-                  });
-}
 
 // By `kind`: flat, peaked, full of ties, far below zero, all equal, and with the largest at the very end.
 std::vector<float> draw_logits(int vocab_size, int kind, Random& random) {
@@ -353,6 +190,151 @@ TEST(Sampling, QuickNonFiniteLogitsHarmOnlyTheirRow) {
       }
     });
   }
+}
+
+// By `kind`: one token, the last one, a few, half of them, and all but the likeliest.
+std::vector<bool> draw_mask(const std::vector<float>& logits, int kind, Random& random) {
+  const auto size = static_cast<int>(logits.size());
+  kind %= 5;
+  std::vector<bool> mask(size);
+  const float largest = std::ranges::max(logits);
+  for (int token = 0; token < size; ++token) {
+    mask[token] = kind == 2   ? random.below(size) < 9
+                  : kind == 3 ? random.below(2) == 0
+                              : kind == 4 && logits[token] < largest - 1;
+  }
+  mask[kind == 1 ? size - 1 : random.below(size)] = true;
+  return mask;
+}
+
+// Filters apply to what the mask leaves, however little of the mass that is.
+void check_masks(int vocab_size, int num_steps) {
+  const std::vector<Sampling> all = filters(vocab_size);
+  check_sampling("masks", vocab_size, all.size(), [&](Sampler& sampler, Verdict&) {
+    Random random(14);
+    for (int step = 0; step < num_steps; ++step) {
+      std::vector<Draw> draws;
+      for (int slot = 0; slot < std::ssize(all); ++slot) {
+        Draw& draw =
+            draws.emplace_back(Draw{slot, draw_logits(vocab_size, random.below(7), random), all[slot]});
+        draw.sampling.seed = random.bits();
+        draw.num_top_logprobs = std::array{-1, 0, 5}[random.below(3)];
+        if (random.below(5) > 0) draw.mask = draw_mask(draw.logits, step + slot, random);
+        if (random.below(3) == 0) draw.biases = {{random.below(vocab_size), 100}};
+      }
+      sampler.step(draws);
+      Draw& alone = draws[random.below(draws.size())];
+      sampler.step({alone});
+      alone.mask.clear();
+      sampler.step({alone});
+    }
+  });
+}
+
+TEST(Sampling, QuickMasks) { check_masks(kSmallVocabulary, 5); }
+TEST(Sampling, MasksManyTimes) { check_masks(kSmallVocabulary, 40); }
+TEST(Sampling, MasksOnAWholeVocabulary) { check_masks(kQwenVocabulary, is_on_cuda() ? 5 : 1); }
+
+// Rows in which so few favourites lead that one round's drafts often repeat a token.
+class Speculation {
+ public:
+  static constexpr int kNumSlots = 6;
+
+  explicit Speculation(int vocab_size) : vocab_size_(vocab_size) {}
+
+  Draw draw(int slot, Guess guess) {
+    constexpr std::array<Sampling, kNumSlots> kSamplings{
+        {{.temperature = 0, .presence_penalty = 1.5F},
+         {.temperature = 0, .frequency_penalty = 0.9F},
+         {.temperature = 0, .frequency_penalty = 0.3F, .repetition_penalty = 1.3F},
+         {.temperature = 0},
+         {.seed = 3},
+         {.temperature = 0.7F, .top_k = 4, .top_p = 0.9F, .frequency_penalty = 0.8F, .seed = 4}}};
+    Draw draw{slot, random_.normals(vocab_size_, -60, 2), kSamplings[slot]};
+    for (int i = 0; i < kNumFavourites; ++i) draw.logits[favourite(i)] = random_.normal(6, 1);
+    if (random_.below(4) == 0) draw.biases = {{favourite(1), 1}};
+    if (random_.below(4) == 0) {
+      draw.mask.assign(vocab_size_, true);
+      draw.mask[favourite(random_.below(kNumFavourites))] = false;
+    }
+    draw.num_top_logprobs = slot % 2 == 0 ? 2 : -1;
+    draw.guess = guess;
+    return draw;
+  }
+
+  void restart_all(Sampler& sampler) const {
+    for (int slot = 0; slot < kNumSlots; ++slot) sampler.restart(slot, {{favourite(slot % kNumFavourites)}});
+  }
+
+ private:
+  static constexpr int kNumFavourites = 5;
+
+  TokenId favourite(int index) const { return vocab_size_ - 1 - index * (vocab_size_ / kNumFavourites); }
+
+  int vocab_size_;
+  Random random_{15};
+};
+
+// Right guesses after a wrong one must go too.
+void check_drafts(int vocab_size, int num_steps) {
+  const auto run = [&](Sampler& sampler, Verdict&) {
+    Speculation speculation(vocab_size);
+    for (int step = 0; step < num_steps; ++step) {
+      if (step % 4 == 0) speculation.restart_all(sampler);
+      std::vector<Draw> draws;
+      for (int slot = 0; slot < Speculation::kNumSlots; ++slot) {
+        const int num_drafts = kMaxDrafts - (step / 2 + slot) % kMaxShortRows;
+        const int wrong = (step + 3 * slot) % (num_drafts + 1);
+        draws.push_back(speculation.draw(slot, Guess::kNone));
+        for (int i = 0; i < num_drafts; ++i) {
+          draws.push_back(speculation.draw(slot, i == wrong ? Guess::kWrong : Guess::kRight));
+        }
+      }
+      sampler.step(draws);
+    }
+  };
+  check_sampling("drafts", vocab_size, Speculation::kNumSlots, run, kMaxShortRows);
+}
+
+TEST(Sampling, QuickDrafts) { check_drafts(kSmallVocabulary, 8); }
+TEST(Sampling, DraftsManyTimes) { check_drafts(kSmallVocabulary, 64); }
+TEST(Sampling, DraftsOnAWholeVocabulary) { check_drafts(kQwenVocabulary, is_on_cuda() ? 4 : 2); }
+
+// A draft step draws with the noise and the penalties of the row that will check it. So where that row gets
+// the same logits, the draft must stay.
+TEST(Sampling, QuickDraftSteps) {
+  const auto run = [&](Sampler& sampler, Verdict&) {
+    Speculation speculation(kSmallVocabulary);
+    for (int round = 0; round < 12; ++round) {
+      const auto num_drafts = [&](int slot) { return 1 + (round + slot) % kMaxDrafts; };
+      std::vector<std::vector<Draw>> rows(Speculation::kNumSlots);
+      std::vector<Draw> draws;
+      for (int slot = 0; slot < Speculation::kNumSlots; ++slot) {
+        draws.push_back(speculation.draw(slot, Guess::kNone));
+        for (int i = 0; i <= num_drafts(slot); ++i)
+          rows[slot].push_back(speculation.draw(slot, Guess::kNone));
+      }
+      if (round % 3 == 0) {
+        speculation.restart_all(sampler);
+        sampler.step(draws);
+      }
+      for (int depth = 0; depth < kMaxDrafts; ++depth) {
+        draws.clear();
+        for (const std::vector<Draw>& own : rows) {
+          if (depth + 1 < std::ssize(own)) draws.push_back(own[depth]);
+        }
+        if (!draws.empty()) sampler.step(draws, depth);
+      }
+      draws.clear();
+      for (int slot = 0; slot < Speculation::kNumSlots; ++slot) {
+        rows[slot][(round / 2) % rows[slot].size()] = speculation.draw(slot, Guess::kNone);
+        for (Draw& draw : std::span(rows[slot]).subspan(1)) draw.guess = Guess::kDrafted;
+        draws.insert(draws.end(), rows[slot].begin(), rows[slot].end());
+      }
+      sampler.step(draws);
+    }
+  };
+  check_sampling("draft steps", kSmallVocabulary, Speculation::kNumSlots, run, kMaxShortRows);
 }
 
 // The other tests take the noise as given. This one shows that it makes draws follow the softmax, both along

@@ -223,5 +223,126 @@ TEST(Steps, QuickLastSampledTokenFeedsTheNextStep) {
                   });
 }
 
+// Rounds of speculation as the engine runs them, with no token known to the host. The true head again leads
+// from each token to the next. The draft head skips one after every fifth, and one slot's mask forbids every
+// seventh, so that it takes the runner-up, which is two further on.
+TEST(Steps, QuickDraftsStayOnTheDevice) {
+  constexpr int kNumSlots = 3;
+  constexpr int kNumRounds = 8;
+  constexpr int kMaskedSlot = 1;
+  ModelConfig config = small_dense();
+  config.vocab_size = config.hidden_size;
+  const int size = config.vocab_size;
+  const auto guess_after = [](TokenId token) { return token + (token % 5 == 0 ? 2 : 1); };
+  const auto draw_after = [](int slot, TokenId token) {
+    return token + (slot == kMaskedSlot && (token + 1) % 7 == 0 ? 3 : 1);
+  };
+  std::vector<uint16_t> values(3 * size * size);  // the embedding, the head and the draft head
+  for (int token = 0; token < size; ++token) {
+    values[token * size + token] = float_to_bf16(1);
+    values[(size + (token + 1) % size) * size + token] = float_to_bf16(1);
+    values[(size + (token + 3) % size) * size + token] = float_to_bf16(0.5F);
+    values[(2 * size + guess_after(token) % size) * size + token] = float_to_bf16(1);
+  }
+  const StoredRows tables{
+      .rows = 3 * size, .columns = size, .values = std::as_bytes(std::span(values)).data()};
+  std::vector<uint32_t> mask(size / 32, ~0U);
+  for (int token = 0; token < size; token += 7) mask[token / 32] &= ~(1U << token % 32);
+
+  const StepLimits limits{.max_rows = kNumSlots * kMaxShortRows,
+                          .max_logit_rows = kNumSlots * kMaxShortRows,
+                          .num_slots = kNumSlots,
+                          .max_length = 2 * kPageTokens,
+                          .has_mtp_layer = true};
+  on_each_backend("rounds in flight", config, limits, [&](Rig& rig, Verdict& verdict) {
+    Backend& backend = rig.backend();
+    const auto embedding = backend.load_matrix({{tables.slice(0, size)}});
+    const auto head = backend.load_matrix({{tables.slice(size, size)}});
+    const auto draft_head = backend.load_matrix({{tables.slice(2 * size, size)}});
+    const auto norm = backend.load_vector(std::vector<float>(size, 1));
+    const auto forward_with = [&](const Matrix* matrix) {
+      return rig.prepare([&, matrix] {
+        backend.embed(*embedding, *rig.residual());
+        backend.project_logits(*rig.residual(), *norm, *matrix, *rig.logits());
+      });
+    };
+    const auto forward = forward_with(head.get());
+    const auto draft = forward_with(draft_head.get());
+
+    constexpr TokenId kRejected = -1;
+    std::deque<std::vector<TokenId>> in_flight;
+    const auto collect_all_but = [&](int count) {
+      for (; std::ssize(in_flight) > count; in_flight.pop_front()) {
+        std::vector<TokenId> tokens;
+        for (const TokenResult& result : backend.collect_step()) {
+          tokens.push_back(result.stays != 0 ? result.token : kRejected);
+        }
+        if (tokens == in_flight.front()) continue;
+        verdict.fail("tokens",
+                     testing::PrintToString(tokens) + " for " + testing::PrintToString(in_flight.front()));
+      }
+    };
+
+    Planner planner(kNumSlots, 2 * kNumSlots, limits.max_length);
+    const auto greedy_plan = [&](const Step& step) {
+      StepPlan plan = planner.plan(step);
+      for (int row = 0; row < std::ssize(plan.tokens); ++row) {
+        plan.logit_rows.push_back({.row = row, .sampling = {.temperature = 0}});
+      }
+      return plan;
+    };
+    std::vector<TokenId> last_tokens{1, 102, 203};
+    for (int round = 0; round < kNumRounds; ++round) {
+      const int num_drafts = round == 0 ? 0 : kMaxDrafts - round / 2 * 3 % kMaxDrafts;
+      std::vector<std::vector<TokenId>> fed{last_tokens};  // [row of a sequence, slot]
+      for (int depth = 0; depth < num_drafts; ++depth) {
+        Step step;
+        for (int slot = 0; slot < kNumSlots; ++slot) {
+          step.push_back({.slot = slot, .num_rows = 1, .draft_depth = depth});
+        }
+        StepPlan plan = greedy_plan(step);
+        std::ranges::fill(plan.tokens, depth == 0 ? kLastSampled : drafted_token(depth - 1));
+        backend.begin_step(plan);
+        draft();
+        backend.end_step(*rig.logits());
+        std::ranges::transform(fed[depth], std::back_inserter(in_flight.emplace_back()), guess_after);
+        fed.push_back(in_flight.back());
+      }
+
+      Step step;
+      std::vector<TokenId> tokens;
+      std::vector<TokenId> expected;
+      TokenMasks masks;
+      for (int slot = 0; slot < kNumSlots; ++slot) {
+        Turn& turn = step.emplace_back(
+            Turn{.slot = slot, .num_rows = num_drafts + 1, .starts = round == 0, .num_drafts = num_drafts});
+        for (int row = 0; row <= num_drafts; ++row) {
+          if (slot == kMaskedSlot) {
+            masks.logit_rows.push_back(tokens.size());
+            masks.words.insert(masks.words.end(), mask.begin(), mask.end());
+          }
+          tokens.push_back(round == 0 ? last_tokens[slot] : row == 0 ? kLastSampled : drafted_token(row - 1));
+          if (turn.num_rejected > 0 || fed[row][slot] != last_tokens[slot]) {
+            ++turn.num_rejected;
+            expected.push_back(kRejected);
+          } else {
+            expected.push_back(last_tokens[slot] = draw_after(slot, last_tokens[slot]));
+          }
+        }
+      }
+      StepPlan plan = greedy_plan(step);
+      plan.tokens = tokens;
+      backend.begin_step(plan);
+      forward();
+      // Masks would need the drafts, so every other round waits for them here.
+      if (round % 2 == 0) collect_all_but(0);
+      backend.end_step(*rig.logits(), masks);
+      in_flight.push_back(expected);
+      collect_all_but(backend.traits().max_steps_in_flight > 1 ? num_drafts + 1 : 0);
+    }
+    collect_all_but(0);
+  });
+}
+
 }  // namespace
 }  // namespace qwick::checks

@@ -64,7 +64,8 @@ class RoutedBackend final : public Backend {
   }
   std::unique_ptr<KvCache> make_kv_cache(int num_pages) override { return inner_->make_kv_cache(num_pages); }
   std::unique_ptr<DeltaCache> make_delta_cache() override { return inner_->make_delta_cache(); }
-  void end_step(Activations& logits) override { inner_->end_step(logits); }
+  std::unique_ptr<HiddenCache> make_hidden_cache() override { return inner_->make_hidden_cache(); }
+  void end_step(Activations& logits, const TokenMasks& masks) override { inner_->end_step(logits, masks); }
   std::vector<TokenResult> collect_step() override { return inner_->collect_step(); }
   void embed(const Matrix& table, Activations& residual) override { inner_->embed(table, residual); }
   void norm_project(const Activations& residual, const Norm& norm, const Matrix& weights, const Vector* bias,
@@ -74,6 +75,9 @@ class RoutedBackend final : public Backend {
   void attend(Activations& projected, const AttentionWeights& weights, KvCache& cache,
               Activations& out) override {
     inner_->attend(projected, weights, cache, out);
+  }
+  void cache_keys(Activations& projected, const AttentionWeights& weights, KvCache& cache) override {
+    inner_->cache_keys(projected, weights, cache);
   }
   void delta_rule(Activations& projected, const DeltaWeights& weights, DeltaCache& cache,
                   Activations& out) override {
@@ -89,6 +93,13 @@ class RoutedBackend final : public Backend {
                       Activations& logits) override {
     inner_->project_logits(residual, norm, head, logits);
   }
+  void pair_with_previous(const Matrix& table, const Activations& residual, const PairingNorms& norms,
+                          const HiddenCache& cache, Activations& pairs, Activations& out) override {
+    inner_->pair_with_previous(table, residual, norms, cache, pairs, out);
+  }
+  void keep_hidden(const Activations& residual, const Norm& norm, HiddenCache& cache) override {
+    inner_->keep_hidden(residual, norm, cache);
+  }
   std::vector<float> read(const Activations& activations, int num_rows) override {
     return inner_->read(activations, num_rows);
   }
@@ -97,6 +108,7 @@ class RoutedBackend final : public Backend {
   }
   void poison(KvCache& cache) override { inner_->poison(cache); }
   void poison(DeltaCache& cache) override { inner_->poison(cache); }
+  void poison(HiddenCache& cache) override { inner_->poison(cache); }
 
  private:
   std::unique_ptr<Backend> inner_;
