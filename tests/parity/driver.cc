@@ -24,14 +24,44 @@ std::ofstream create(const std::filesystem::path& path) {
   return file;
 }
 
+Turn read_turn(const Json& turn) {
+  Turn read{.slot = turn.at("slot"),
+            .num_rows = turn.at("num_rows"),
+            .starts = turn.value("starts", false),
+            .origin = turn.value("origin", kNoSlot),
+            .draft_depth = turn.value("draft_depth", -1),
+            .num_drafts = turn.value("num_drafts", 0),
+            .num_rejected = turn.value("num_rejected", 0)};
+  for (const Json& snapshot : turn.value("snapshots", Json::array())) {
+    read.snapshots.push_back({snapshot.at("num_rows"), snapshot.at("slot")});
+  }
+  return read;
+}
+
+// Where the step has "draws", a bias makes each logit row draw the token that they name.
 StepPlan plan_step(const Json& step, Planner& planner) {
+  constexpr float kOverwhelming = 1e6F;
   Step turns;
-  for (const Json& turn : step.at("turns"))
-    turns.push_back({turn.at("slot"), turn.at("num_rows"), turn.at("starts")});
+  for (const Json& turn : step.at("turns")) turns.push_back(read_turn(turn));
   StepPlan plan = planner.plan(turns);
   step.at("tokens").get_to(plan.tokens);
-  for (const int row : step.at("logit_rows")) plan.logit_rows.push_back({.row = row, .target = 0});
+  for (const int row : step.at("logit_rows")) {
+    if (!step.contains("draws")) {
+      plan.logit_rows.push_back({.row = row, .target = 0});
+      continue;
+    }
+    const auto index = static_cast<int32_t>(plan.biases.size());
+    plan.logit_rows.push_back(
+        {.row = row, .first_bias = index, .num_biases = 1, .sampling = {.temperature = 0}});
+    plan.biases.push_back({step.at("draws").at(index), kOverwhelming});
+  }
   return plan;
+}
+
+// A head in two parts gets no FP8 copy, so the drafts use it as it is.
+StoredMatrix in_two_parts(const StoredMatrix& head) {
+  const StoredRows& rows = head.parts.front();
+  return {{rows.slice(0, kFp8Block), rows.slice(kFp8Block, rows.rows - kFp8Block)}};
 }
 
 // Opening the model refuses a damaged or unsupported one before the reference spends time on it.
@@ -48,6 +78,9 @@ void run(const std::filesystem::path& work) {
   ModelTensors tensors = checkpoint.tensors();
   config.layers.resize(script.at("num_layers"));
   tensors.layers.resize(config.layers.size());
+  if (script.value("drafts_with_true_head", false)) {
+    tensors.head = in_two_parts(tensors.head.value_or(tensors.embedding));
+  }
 
   std::ofstream logit_log = create(work / "logits.f32");
   std::ofstream score_log = create(work / "scores.f32");
@@ -57,9 +90,12 @@ void run(const std::filesystem::path& work) {
     backend = std::make_unique<RoutedBackend>(std::move(backend), choices.get<std::vector<int>>(), score_log);
   }
 
-  const StepLimits limits{script.at("max_rows"), script.at("max_logit_rows"), script.at("num_slots"),
-                          script.at("max_length")};
-  const int num_pages = limits.num_slots * ceil_div(limits.max_length, kPageTokens);
+  const StepLimits limits{.max_rows = script.at("max_rows"),
+                          .max_logit_rows = script.at("max_logit_rows"),
+                          .num_slots = script.at("num_slots"),
+                          .max_length = script.at("max_length"),
+                          .has_mtp_layer = script.value("has_mtp_layer", false)};
+  const int num_pages = (limits.num_slots + 1) * ceil_div(limits.max_length, kPageTokens);
   Decoder decoder(*backend, config, tensors, limits, num_pages);
   decoder.poison_caches();
   Planner planner(limits.num_slots, num_pages, limits.max_length);

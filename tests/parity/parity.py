@@ -50,7 +50,15 @@ def main(argv: list[str]) -> int:
         format_findings,
         reference_device,
     )
-    from parity_weights import read_config, text_part, with_first_layers, write_random_checkpoint
+    from parity_drafts import DraftComparison
+    from parity_modes import make_workload
+    from parity_weights import (
+        has_mtp_layer,
+        read_config,
+        text_part,
+        with_first_layers,
+        write_random_checkpoint,
+    )
 
     try:
         folder = find_model(arguments.model, needs_weights=not arguments.random_weights)
@@ -64,8 +72,12 @@ def main(argv: list[str]) -> int:
         with tempfile.TemporaryDirectory(prefix="qwick-parity-") as work:
             if arguments.random_weights:
                 folder = Path(work) / "model"
-                write_random_checkpoint(config, folder, reference_device(arguments.device))
-            findings = Comparison(folder, config, arguments.device, arguments.context, Path(work)).findings()
+                with_mtp = bool(text_part(config).get("mtp_num_hidden_layers"))
+                write_random_checkpoint(config, folder, reference_device(arguments.device), with_mtp=with_mtp)
+            workload = make_workload(arguments.context)
+            findings = Comparison(folder, config, arguments.device, workload, Path(work)).findings()
+            if has_mtp_layer(folder):
+                findings += DraftComparison(folder, config, arguments.device, Path(work)).findings()
     except (ParityError, OSError) as error:
         print(f"parity: {error}", file=sys.stderr)
         return 2

@@ -4,11 +4,13 @@ import json
 import os
 import subprocess
 import sys
+import tempfile
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import torch
-from parity_modes import Step, Workload, make_workload, rows_of
+from parity_modes import Step, Workload, rows_of
 from parity_reference import Outputs, Reference
 from parity_weights import Config, empty_model, text_part
 from tokenizers import Tokenizer
@@ -66,9 +68,10 @@ def check_memory(config: Config, device: str) -> None:
         )
 
 
-def _choose_tokens(folder: Path, vocab_size: int, count: int) -> torch.Tensor:
+def choose_tokens(folder: Path, config: Config, count: int) -> torch.Tensor:
     """English text for a model with a tokenizer, and random tokens otherwise."""
     if not (folder / "tokenizer.json").exists():
+        vocab_size = text_part(config)["vocab_size"]
         return torch.randint(vocab_size, (count,), generator=torch.Generator().manual_seed(0))
     text = " ".join((ROOT / "LICENSE").read_text().split())
     tokenizer = Tokenizer.from_str((folder / "tokenizer.json").read_text(encoding="utf-8-sig"))
@@ -78,6 +81,27 @@ def _choose_tokens(folder: Path, vocab_size: int, count: int) -> torch.Tensor:
 
 def _read_floats(path: Path) -> torch.Tensor:
     return torch.from_file(str(path), size=path.stat().st_size // 4, dtype=torch.float32)
+
+
+def run_qwick(
+    folder: Path, config: Config, device: str, work: Path, steps: list[dict[str, Any]], **settings: Any
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """The logits of every step's logit rows, and the router's scores if the experts are forced."""
+    num_slots = 1 + max(turn["slot"] for step in steps for turn in step["turns"])
+    script = {
+        "model": str(folder),
+        "num_layers": text_part(config)["num_hidden_layers"],
+        "device": device,
+        "max_rows": max(len(step["tokens"]) for step in steps),
+        "max_logit_rows": max(num_slots, *(len(step["logit_rows"]) for step in steps)),
+        "num_slots": num_slots,
+        "steps": steps,
+    }
+    work = Path(tempfile.mkdtemp(dir=work))
+    (work / "script.json").write_text(json.dumps(script | settings))
+    _run_driver("run", str(work))
+    logits = _read_floats(work / "logits.f32").view(-1, text_part(config)["vocab_size"])
+    return logits, _read_floats(work / "scores.f32")
 
 
 @dataclass(frozen=True)
@@ -100,6 +124,14 @@ class Finding:
     reference: RowErrors  # its own, at our precision
     remark: str
 
+    @staticmethod
+    def of_logits(
+        name: str, ours: torch.Tensor, expected: torch.Tensor, narrow: torch.Tensor, exact: torch.Tensor
+    ) -> "Finding":
+        """The tolerance comes from the true reference's two runs, whatever is `expected`."""
+        remark = f"same top token in {int((ours.argmax(1) == expected.argmax(1)).sum())} of {len(ours)}"
+        return Finding(name, RowErrors.between(ours, expected), RowErrors.between(narrow, exact), remark)
+
     @property
     def ratio(self) -> float:
         """The error over its tolerance."""
@@ -114,9 +146,17 @@ class Finding:
 class Comparison:
     """Makes all the runs. `work` is an empty folder that must outlive it."""
 
-    def __init__(self, folder: Path, config: Config, device: str, context: int, work: Path) -> None:
-        self.workload: Workload = make_workload(context)
-        self.tokens = _choose_tokens(folder, text_part(config)["vocab_size"], self.workload.num_tokens)
+    def __init__(
+        self,
+        folder: Path,
+        config: Config,
+        device: str,
+        workload: Workload,
+        work: Path,
+        tokens: torch.Tensor | None = None,
+    ) -> None:
+        self.workload = workload
+        self.tokens = choose_tokens(folder, config, workload.num_tokens) if tokens is None else tokens
         self._logit_index = {row: index for index, row in enumerate(self.workload.compared_rows)}
         self._steps = [step for steps in self.workload.modes.values() for step in steps]
         self._run_references(folder, config, device)
@@ -150,39 +190,31 @@ class Comparison:
         # Where every expert is chosen there is nothing to force, and qwick runs as it does when serving.
         self._is_routed = self.exact.experts.shape[2] < self.exact.scores.shape[2]
         choices = [self.exact.experts[rows_of(step)].transpose(0, 1).flatten() for step in self._steps]
-        script = {
-            "model": str(folder),
-            "num_layers": text_part(config)["num_hidden_layers"],
-            "device": device,
-            "max_rows": max(len(step["tokens"]) for step in steps),
-            "max_logit_rows": max(len(step["logit_rows"]) for step in steps),
-            "num_slots": 1 + max(turn.slot for step in self._steps for turn in step),
-            "max_length": max(sequence.length for sequence in self.workload.sequences),
-            "expert_choices": torch.cat(choices).tolist() if self._is_routed else [],
-            "steps": steps,
-        }
-        (work / "script.json").write_text(json.dumps(script))
-        _run_driver("run", str(work))
-        self._logits = _read_floats(work / "logits.f32").view(-1, self.exact.logits.shape[1])
-        self._scores = _read_floats(work / "scores.f32")
+        self.logits, self._scores = run_qwick(
+            folder,
+            config,
+            device,
+            work,
+            steps,
+            max_length=max(sequence.length for sequence in self.workload.sequences),
+            expert_choices=torch.cat(choices).tolist() if self._is_routed else [],
+        )
 
     def _compared(self, steps: list[Step]) -> list[int]:
         return [self._logit_index[row] for step in steps for row in rows_of(step) if row in self._logit_index]
 
     def compare_logits(self, expected: Outputs) -> list[Finding]:
-        """One finding for each mode. The tolerances come from the true reference, whatever is `expected`."""
+        """One finding for each mode."""
         findings = []
         first = 0
         for mode, steps in self.workload.modes.items():
             rows = self._compared(steps)
-            ours = self._logits[first : first + len(rows)]
+            ours = self.logits[first : first + len(rows)]
             first += len(rows)
             is_short = all(len(rows_of(step)) <= MAX_SHORT_ROWS for step in steps)
             narrow = self._in_short_steps if is_short else self._in_long_steps
-            errors = RowErrors.between(ours, expected.logits[rows])
-            own_errors = RowErrors.between(narrow.logits[rows], self.exact.logits[rows])
-            num_same = int((ours.argmax(1) == expected.logits[rows].argmax(1)).sum())
-            findings.append(Finding(mode, errors, own_errors, f"same top token in {num_same} of {len(rows)}"))
+            references = (outputs.logits[rows] for outputs in (expected, narrow, self.exact))
+            findings.append(Finding.of_logits(mode, ours, *references))
         return findings
 
     def compare_routing(self, expected: Outputs) -> list[Finding]:

@@ -11,7 +11,16 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from parity_modes import Sequence
-from parity_weights import FP8, FP8_BLOCK, FP8_MAX, Config, empty_model, read_tensors
+from parity_weights import (
+    FP8,
+    FP8_BLOCK,
+    FP8_MAX,
+    Config,
+    as_fp8_copy,
+    empty_model,
+    empty_mtp_model,
+    read_tensors,
+)
 from torch.overrides import TorchFunctionMode
 from transformers.utils import logging
 
@@ -20,6 +29,7 @@ ONE_EXPERT = re.compile(r"(.*\.experts)\.(\d+)\.(gate|up|down)_proj\.weight")
 
 @dataclass(frozen=True)
 class Outputs:
+    hidden: torch.Tensor  # [compared rows, hidden size], after the final norm
     logits: torch.Tensor  # [compared rows, vocabulary]
     scores: torch.Tensor  # [tokens, layers, experts]; a dense model has no such layers
     experts: torch.Tensor  # [tokens, layers, chosen]
@@ -43,16 +53,16 @@ class _Fp8Activations(TorchFunctionMode):
         return func(*args, **(kwargs or {}))
 
 
-class Reference:
-    """The layers of a checkpoint that `config` has, with dequantised weights."""
+class _FilledModel:
+    """A model of transformers, with a checkpoint's dequantised weights."""
 
-    def __init__(self, folder: Path, config: Config, device: str) -> None:
+    def __init__(self, folder: Path, model: Any, device: str) -> None:
         # It advises faster kernels, where we want its plain ones.
         logging.get_logger("transformers.integrations.hub_kernels").setLevel(logging.ERROR)
         torch.backends.cuda.matmul.allow_tf32 = False
         torch.backends.cudnn.allow_tf32 = False
         torch.backends.cuda.matmul.allow_bf16_reduced_precision_reduction = False
-        self.model = empty_model(config, device)
+        self.model = model
         self._device = device
         self._parameters: dict[str, torch.Tensor] = dict(self.model.named_parameters())
         self._fp8_names: set[str] = set()
@@ -75,8 +85,11 @@ class Reference:
     def _is_wanted(self, stored_name: str) -> bool:
         return self._place_of(stored_name)[0] in self._parameters
 
+    def _name_of(self, stored_name: str) -> str:
+        return stored_name.replace("model.language_model.", "model.")
+
     def _place_of(self, stored_name: str) -> tuple[str, tuple[int | slice, ...]]:
-        name = stored_name.replace("model.language_model.", "model.")
+        name = self._name_of(stored_name)
         match = ONE_EXPERT.fullmatch(name)
         if not match:
             return name, ()
@@ -92,6 +105,38 @@ class Reference:
             parameter.data = parameter.data.bfloat16()
 
     @torch.no_grad()
+    def _forward(
+        self, num_rows: int, experts: torch.Tensor | None, rounds_to_fp8: bool, **inputs: Any
+    ) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+        """One sequence's hidden states, router scores and experts: the given ones, or else its own choice."""
+        routers = [layer.mlp.gate for layer in self.model.model.layers if hasattr(layer.mlp, "experts")]
+        widths = (routers[0].num_experts, routers[0].top_k) if routers else (0, 0)
+        scores = torch.zeros(num_rows, len(routers), widths[0])
+        chosen = torch.zeros(num_rows, len(routers), widths[1], dtype=torch.long)
+
+        def route(layer: int, _module: Any, _inputs: Any, outputs: Any) -> Any:
+            router_logits, weights, indices = outputs
+            if experts is not None:
+                indices = experts[:num_rows, layer].to(self._device)
+                weights = router_logits.float().gather(1, indices).softmax(1).to(weights.dtype)
+            scores[:, layer] = router_logits.float().cpu()
+            chosen[:, layer] = indices.cpu()
+            return router_logits, weights, indices
+
+        with contextlib.ExitStack() as stack:
+            for layer, router in enumerate(routers):
+                stack.enter_context(router.register_forward_hook(partial(route, layer)))
+            if rounds_to_fp8:
+                stack.enter_context(_Fp8Activations([self._parameters[name] for name in self._fp8_names]))
+            return self.model.model(**inputs, use_cache=False).last_hidden_state[0], scores, chosen
+
+
+class Reference(_FilledModel):
+    """The layers of a checkpoint that `config` has."""
+
+    def __init__(self, folder: Path, config: Config, device: str) -> None:
+        super().__init__(folder, empty_model(config, device), device)
+
     def run(
         self,
         tokens: torch.Tensor,
@@ -100,30 +145,82 @@ class Reference:
         rounds_to_fp8: bool = False,
     ) -> Outputs:
         """Runs each sequence whole, with the given choice of experts or with its own."""
-        routers = [layer.mlp.gate for layer in self.model.model.layers if hasattr(layer.mlp, "experts")]
-        widths = (routers[0].num_experts, routers[0].top_k) if routers else (0, 0)
-        scores = torch.zeros(len(tokens), len(routers), widths[0])
-        chosen = torch.zeros(len(tokens), len(routers), widths[1], dtype=torch.long)
-
-        def route(rows: slice, layer: int, _module: Any, _inputs: Any, outputs: Any) -> Any:
-            router_logits, weights, indices = outputs
-            if experts is not None:
-                indices = experts[rows, layer].to(self._device)
-                weights = router_logits.float().gather(1, indices).softmax(1).to(weights.dtype)
-            scores[rows, layer] = router_logits.float().cpu()
-            chosen[rows, layer] = indices.cpu()
-            return router_logits, weights, indices
-
-        hidden = []
+        parts = []
         for sequence in sequences:
-            rows = slice(sequence.rows.start, sequence.rows.stop)
-            with contextlib.ExitStack() as stack:
-                for layer, router in enumerate(routers):
-                    stack.enter_context(router.register_forward_hook(partial(route, rows, layer)))
-                if rounds_to_fp8:
-                    stack.enter_context(_Fp8Activations([self._parameters[name] for name in self._fp8_names]))
-                outputs = self.model.model(tokens[None, rows].to(self._device), use_cache=False)
-            hidden.append(outputs.last_hidden_state[0, -sequence.num_compared :])
+            own_experts = None if experts is None else experts[sequence.start :]
+            ids = tokens[None, sequence.rows].to(self._device)
+            hidden, scores, chosen = self._forward(sequence.length, own_experts, rounds_to_fp8, input_ids=ids)
+            parts.append((hidden[-sequence.num_compared :], scores, chosen))
+        hidden, scores, chosen = (torch.cat(tensors) for tensors in zip(*parts, strict=True))
         # qwick's logits are FP32, so rounding them here would only widen the tolerance.
-        logits = F.linear(torch.cat(hidden).float(), self.model.lm_head.weight.float())
-        return Outputs(logits.cpu(), scores, chosen)
+        logits = F.linear(hidden.float(), self.model.lm_head.weight.float())
+        return Outputs(hidden, logits.cpu(), scores, chosen)
+
+
+class MtpReference(_FilledModel):
+    """The MTP layer, with the true head or with the FP8 copy that qwick drafts with."""
+
+    def __init__(self, folder: Path, config: Config, device: str, has_true_head: bool) -> None:
+        super().__init__(folder, empty_mtp_model(config, device), device)
+        head = self.model.lm_head.weight.data
+        self._head = head if has_true_head else as_fp8_copy(head)
+
+    def _name_of(self, stored_name: str) -> str:
+        if stored_name.startswith("mtp."):
+            return "model." + stored_name.removeprefix("mtp.")
+        is_shared = stored_name.endswith(("embed_tokens.weight", "lm_head.weight"))
+        return super()._name_of(stored_name) if is_shared else ""
+
+    def join(self, tokens: torch.Tensor, previous: torch.Tensor) -> torch.Tensor:
+        """The layer's input, from each token and the hidden state before it."""
+        parts = self.model.model
+        embedded = parts.pre_fc_norm_embedding(parts.embed_tokens(tokens.to(self._device)))
+        joined: torch.Tensor = parts.fc(torch.cat([embedded, parts.pre_fc_norm_hidden(previous)], 1))
+        return joined
+
+    def run(
+        self,
+        tokens: torch.Tensor,
+        hidden: torch.Tensor,
+        starts: torch.Tensor,
+        guesses: torch.Tensor,
+        experts: torch.Tensor | None = None,
+        rounds_to_fp8: bool = False,
+    ) -> Outputs:
+        """Chains of drafts on one text, whose hidden states in the main model are given.
+
+        Chain c starts at the token at `starts[c]`, and is then fed `guesses[c]`. Logits are [chain, depth,
+        vocabulary]. Experts are those of the text's tokens but the first, then of each chain's first guess,
+        and so on.
+        """
+        num_pairs, num_chains = len(tokens) - 1, len(starts)
+        inputs = self.join(tokens[1:], hidden[:-1])
+        # Each pair lies at its hidden state's position, one before the place that qwick gives it.
+        positions = torch.arange(num_pairs)
+        chains = torch.full((num_pairs,), -1)
+        last_seen = positions  # of the text's pairs
+        ends = starts - 1
+        drafted: list[torch.Tensor] = []
+        for depth in range(guesses.shape[1] + 1):
+            if depth > 0:
+                ends = len(inputs) + torch.arange(num_chains)
+                inputs = torch.cat([inputs, self.join(guesses[:, depth - 1], drafted[-1])])
+                positions = torch.cat([positions, starts - 1 + depth])
+                chains = torch.cat([chains, torch.arange(num_chains)])
+                last_seen = torch.cat([last_seen, starts - 1])
+            in_own_chain = (chains == chains[:, None]) & (positions <= positions[:, None])
+            mask = in_own_chain | (torch.arange(len(inputs)) <= last_seen[:, None])
+            outputs, scores, chosen = self._forward(
+                len(inputs),
+                experts,
+                rounds_to_fp8,
+                inputs_embeds=inputs[None],
+                position_ids=positions[None].to(self._device),
+                attention_mask={
+                    "full_attention": mask[None, None].to(self._device),
+                    "linear_attention": None,
+                },
+            )
+            drafted.append(outputs[ends])
+        states = torch.stack(drafted, 1)
+        return Outputs(states, F.linear(states.float(), self._head).cpu(), scores, chosen)

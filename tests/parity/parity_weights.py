@@ -59,20 +59,50 @@ def empty_model(config: Config, device: str) -> Any:
     return model.eval().requires_grad_(False)
 
 
+def empty_mtp_model(config: Config, device: str) -> Any:
+    """transformers has no MTP layer. Its tensors `mtp.*` fit `model.*` of a model with one attention layer."""
+    config = with_first_layers(config, 1)
+    text_part(config)["layer_types"] = ["full_attention"]
+    model = empty_model(config, device)
+    size, epsilon = model.config.hidden_size, model.config.rms_norm_eps
+    with torch.device(device):
+        model.model.pre_fc_norm_embedding = type(model.model.norm)(size, epsilon)
+        model.model.pre_fc_norm_hidden = type(model.model.norm)(size, epsilon)
+        model.model.fc = torch.nn.Linear(2 * size, size, bias=False)
+    return model.requires_grad_(False)
+
+
 def _per_value(scales: torch.Tensor) -> torch.Tensor:
     return scales.float().repeat_interleave(FP8_BLOCK, 0).repeat_interleave(FP8_BLOCK, 1)
+
+
+def as_fp8_copy(matrix: torch.Tensor) -> torch.Tensor:
+    """Each block rounded to E4M3 under a scale of its own. As it is, if it is not made of whole blocks."""
+    if any(size % FP8_BLOCK for size in matrix.shape):
+        return matrix
+    blocks = matrix.abs().unflatten(1, (-1, FP8_BLOCK)).unflatten(0, (-1, FP8_BLOCK))
+    scales = _per_value(blocks.amax((1, 3)).clamp_min(1e-20) / FP8_MAX)
+    return (matrix * scales.reciprocal()).to(FP8).float() * scales
+
+
+def _files_by_tensor(folder: Path) -> dict[str, Any]:
+    index = folder / INDEX_FILE
+    names = (
+        set(json.loads(index.read_text())["weight_map"].values()) if index.exists() else {"model.safetensors"}
+    )
+    files = [safe_open(folder / name, "pt") for name in sorted(names)]
+    return {name: file for file in files for name in file.keys()}  # noqa: SIM118 (it is no mapping)
+
+
+def has_mtp_layer(folder: Path) -> bool:
+    return "mtp.fc.weight" in _files_by_tensor(folder)
 
 
 def read_tensors(
     folder: Path, device: str, is_wanted: Callable[[str], bool]
 ) -> Iterator[tuple[str, torch.Tensor, bool]]:
     """Each wanted tensor's name, its values with any scales applied, and whether the file has it in FP8."""
-    index = folder / INDEX_FILE
-    names = (
-        set(json.loads(index.read_text())["weight_map"].values()) if index.exists() else {"model.safetensors"}
-    )
-    files = [safe_open(folder / name, "pt") for name in sorted(names)]
-    holders = {name: file for file in files for name in file.keys()}  # noqa: SIM118 (it is no mapping)
+    holders = _files_by_tensor(folder)
     for name in filter(is_wanted, holders):
         values = holders[name].get_tensor(name).to(device).float()
         is_fp8 = name + SCALE_SUFFIX in holders
@@ -88,7 +118,9 @@ class TensorSpec:
     shape: tuple[int, ...]
 
 
-def tensor_specs(config: Config, splits_experts: bool = False) -> Iterator[TensorSpec]:
+def tensor_specs(
+    config: Config, splits_experts: bool = False, with_mtp: bool = False
+) -> Iterator[TensorSpec]:
     """The text model's tensors as Qwen would publish them, without FP8's scales."""
     text = text_part(config)
     is_nested = text is not config
@@ -104,8 +136,13 @@ def tensor_specs(config: Config, splits_experts: bool = False) -> Iterator[Tenso
         is_wide = is_nested and name.endswith(("A_log", "linear_attn.norm.weight"))
         return TensorSpec(name, torch.float32 if is_wide else plain, shape)
 
-    for name, parameter in empty_model(config, "meta").named_parameters():
-        if parameter.dim() != 3 or ".experts." not in name or not splits_experts:
+    parameters = dict(empty_model(config, "meta").named_parameters())
+    if with_mtp:
+        own = empty_mtp_model(config, "meta").model.named_parameters("mtp")
+        parameters |= {name: parameter for name, parameter in own if "embed_tokens" not in name}
+    for name, parameter in parameters.items():
+        is_split = splits_experts or (name.startswith("mtp.") and is_nested)
+        if parameter.dim() != 3 or ".experts." not in name or not is_split:
             yield spec(name, *parameter.shape)
             continue
         num_experts, rows, columns = parameter.shape
@@ -146,7 +183,7 @@ class _TrainedLike:
             return self.normal(shape, 1, 0.3)
         if name.endswith(("q_norm.weight", "k_norm.weight")):
             return self.normal(shape, 1.5 - self._gain_offset, 0.5)
-        if name.endswith("norm.weight"):
+        if name.endswith("norm.weight") or "pre_fc_norm" in name:
             return self.normal(shape, 1 - self._gain_offset, 0.3)
         if name.endswith(("conv1d.weight", ".bias")):
             return self.normal(shape, 0, 0.5)
@@ -169,12 +206,13 @@ def write_random_checkpoint(
     device: str = "cpu",
     splits_experts: bool = False,
     shard_bytes: int = 1 << 30,
+    with_mtp: bool = False,
 ) -> None:
     folder.mkdir(parents=True, exist_ok=True)
     (folder / "config.json").write_text(json.dumps(config, indent=1))
     shards: list[list[TensorSpec]] = []
     room = 0
-    for spec in tensor_specs(config, splits_experts):
+    for spec in tensor_specs(config, splits_experts, with_mtp):
         if room <= 0:
             shards.append([])
             room = shard_bytes

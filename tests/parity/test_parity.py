@@ -1,7 +1,6 @@
 """qwick against transformers, for every family and file layout. -rP shows each error over its tolerance."""
 
 import json
-import os
 import re
 import sys
 import tempfile
@@ -13,90 +12,31 @@ from pathlib import Path
 import parity
 import pytest
 import torch
-from parity_check import ROOT, Comparison, HubUnavailable, find_model, format_findings, reference_device
-from parity_modes import ODD_CHUNKS, Sequence
+from parity_cases import (
+    CONTEXT,
+    DEVICE,
+    FP8_BLOCKS,
+    LLAMA,
+    LLAMA3_ROPE,
+    MODELS,
+    TINY,
+    assert_passes,
+    hybrid,
+    published,
+    qwen3,
+    qwq,
+    routed_experts_only,
+)
+from parity_check import Comparison, HubUnavailable, find_model, reference_device
+from parity_modes import ODD_CHUNKS, Sequence, make_workload
 from parity_reference import Reference
 from parity_weights import (
     FP8,
     read_config,
     tensor_specs,
-    text_part,
-    with_first_layers,
     write_random_checkpoint,
 )
 from transformers import AutoModelForCausalLM
-
-MODELS = ROOT / "tests/data/models"
-DEVICE = os.environ.get("QWICK_DEVICE", "cpu")
-CONTEXT = 4200 if DEVICE == "cuda" else 1100
-FP8_BLOCKS = {"quant_method": "fp8", "activation_scheme": "dynamic", "weight_block_size": [128, 128]}
-
-LLAMA = {
-    "model_type": "llama",
-    "architectures": ["LlamaForCausalLM"],
-    "hidden_act": "silu",
-    "hidden_size": 192,
-    "intermediate_size": 320,
-    "num_hidden_layers": 4,
-    "num_attention_heads": 3,
-    "num_key_value_heads": 1,
-    "max_position_embeddings": 131072,
-    "rms_norm_eps": 1e-5,
-    "rope_theta": 100000.0,
-    "tie_word_embeddings": True,
-    "torch_dtype": "bfloat16",
-    "vocab_size": 1003,
-}
-LLAMA3_ROPE = {
-    "rope_type": "llama3",
-    "factor": 32.0,
-    "low_freq_factor": 1.0,
-    "high_freq_factor": 4.0,
-    "original_max_position_embeddings": 512,
-}
-
-
-def published(name, quantization=None, **changes):
-    """Four layers of a published config, with a small vocabulary."""
-    config = with_first_layers(read_config(MODELS / name), 4)
-    text_part(config).update({"vocab_size": 1003, "bos_token_id": 1, "eos_token_id": 2} | changes)
-    return config | ({"quantization_config": quantization} if quantization else {})
-
-
-def hybrid(name, ratio, **changes):
-    """Narrow, with few heads, but of the real sizes. `ratio` value heads share a key head."""
-    narrow = {
-        "hidden_size": 256,
-        "num_attention_heads": 4,
-        "num_key_value_heads": 2,
-        "linear_num_key_heads": 2,
-        "linear_num_value_heads": 2 * ratio,
-    }
-    if "num_experts" in text_part(read_config(MODELS / name)):
-        narrow |= {"num_experts": 20, "moe_intermediate_size": 128, "shared_expert_intermediate_size": 128}
-    else:
-        narrow |= {"intermediate_size": 384}
-    return published(name, **narrow | changes)
-
-
-def routed_experts_only():
-    config = hybrid("Qwen3.8-2.4T-A95B", 2, quantization=FP8_BLOCKS)
-    kept = [
-        spec.name.removesuffix(".weight") for spec in tensor_specs(config) if ".experts." not in spec.name
-    ]
-    return config | {"quantization_config": FP8_BLOCKS | {"modules_to_not_convert": kept}}
-
-
-def qwen3(**changes):
-    return published(
-        "Qwen3-0.6B",
-        hidden_size=256,
-        intermediate_size=384,
-        num_attention_heads=4,
-        num_key_value_heads=2,
-        **changes,
-    )
-
 
 CASES = {
     "qwen3_5-ratio1-tied": lambda: hybrid("Qwen3.5-0.8B", 1),
@@ -113,9 +53,7 @@ CASES = {
     "qwen3_next-ratio3-fp8": lambda: hybrid("Qwen3-Next-80B-A3B-Instruct", 3, quantization=FP8_BLOCKS),
     "qwen3-tied": qwen3,
     "qwen3-fp8": lambda: qwen3(quantization=FP8_BLOCKS, tie_word_embeddings=False),
-    "qwen2": lambda: published(
-        "QwQ-32B", hidden_size=640, intermediate_size=384, num_attention_heads=5, num_key_value_heads=1
-    ),
+    "qwen2": qwq,
     "llama-tied": lambda: LLAMA,
     "llama3-f16": lambda: (
         LLAMA | {"rope_scaling": LLAMA3_ROPE, "torch_dtype": "float16", "tie_word_embeddings": False}
@@ -138,10 +76,7 @@ def write_case(case, folder):
 
 
 def assert_parity(name, folder, config, work, context=CONTEXT):
-    findings = Comparison(folder, config, DEVICE, context, work).findings()
-    print(f"{name}:", ", ".join(f"{each.name.split()[0]} {each.ratio:.2f}" for each in findings))
-    if not all(each.passes for each in findings):
-        pytest.fail(f"{name}\n{format_findings(findings)}", pytrace=False)
+    assert_passes(name, Comparison(folder, config, DEVICE, make_workload(context), work).findings())
 
 
 @pytest.fixture
@@ -163,8 +98,7 @@ def test_random_weights(case, work):
 
 
 def test_tiny_model(work):
-    folder = ROOT / "tiny-model/model"
-    assert_parity("tiny", folder, read_config(folder), work)
+    assert_parity("tiny", TINY, read_config(TINY), work)
 
 
 def test_smollm2(work):
@@ -176,13 +110,10 @@ def test_smollm2(work):
 
 
 def test_command_keeps_the_first_layers_of_real_weights(capsys):
-    assert (
-        parity.main([str(ROOT / "tiny-model/model"), "--device", DEVICE, "--layers", "5", "--context", "70"])
-        == 0
-    )
+    assert parity.main([str(TINY), "--device", DEVICE, "--layers", "5", "--context", "70"]) == 0
     printed = capsys.readouterr().out
     assert "5 layers, its own weights" in printed
-    assert printed.count("  ok  ") == 6
+    assert printed.count("  ok  ") == 9
 
 
 def test_command_draws_weights_from_a_config(work, capsys):
@@ -203,16 +134,17 @@ def test_command_says_why_it_cannot_run(work, capfd):
 def test_random_checkpoints_have_the_published_tensors(name):
     listed = Counter()
     for line in (MODELS / name / "tensor_patterns.txt").read_text().splitlines():
-        match = re.fullmatch(r" *(\d+) (\w+) +\[(.*)\] +((?!mtp|model\.visual)\S+)", line)
+        match = re.fullmatch(r" *(\d+) (\w+) +\[(.*)\] +((?!model\.visual)\S+)", line)
         if match and not match[4].endswith("_scale_inv"):
             listed[match[4], tuple(map(int, match[3].split(","))), match[2] == "F8_E4M3"] = int(match[1])
+    with_mtp = any(key[0].startswith("mtp.") for key in listed)
     written = Counter(
         (
             re.sub(r"experts\.\d+", "experts.{E}", re.sub(r"layers\.\d+", "layers.{N}", spec.name)),
             spec.shape,
             spec.dtype == FP8,
         )
-        for spec in tensor_specs(read_config(MODELS / name))
+        for spec in tensor_specs(read_config(MODELS / name), with_mtp=with_mtp)
     )
     assert written == listed
 
@@ -296,7 +228,7 @@ FAULTS = [
 @pytest.mark.parametrize("case", ["qwen3_5-ratio3", "qwen3_5_moe-ratio2-fp8"])
 def test_each_fault_breaks_parity(case, work):
     config = write_case(case, work / "model")
-    comparison = Comparison(work / "model", config, DEVICE, 1, work)
+    comparison = Comparison(work / "model", config, DEVICE, make_workload(1), work)
     exact = comparison.exact
     missed = []
     for fault in FAULTS:
@@ -316,7 +248,7 @@ def test_each_fault_breaks_parity(case, work):
 
 def test_a_wrong_router_breaks_routing(work):
     config = write_case("qwen3_next-ratio2", work / "model")
-    comparison = Comparison(work / "model", config, DEVICE, 1, work)
+    comparison = Comparison(work / "model", config, DEVICE, make_workload(1), work)
     reference = Reference(work / "model", config, reference_device(DEVICE))
     router = reference.model.model.layers[3].mlp.gate.weight
     router[[0, 1]] = router[[1, 0]]
