@@ -10,13 +10,12 @@
 namespace qwick::cuda {
 
 // Keys and values are each [page, KV head, kPageTokens, head_size].
-struct CudaKvCache : KvCache {
-  CUtensorMap key_boxes{};
+struct KvPages {
+  CUtensorMap key_boxes{};  // for BF16 on Hopper
   CUtensorMap value_boxes{};
-  Bf16* keys = nullptr;
-  Bf16* values = nullptr;
-  DeviceBytes memory;
-  size_t bytes = 0;
+  uint8_t* keys = nullptr;
+  uint8_t* values = nullptr;
+  KvFormat format = KvFormat::kBf16;
 };
 
 struct AttentionPartials {
@@ -25,11 +24,13 @@ struct AttentionPartials {
 };
 
 struct Attention {
+  KvPages pages;
   AttentionShape shape;
   DeviceStep step;
   Rows<Bf16> projected;
-  Bf16* keys = nullptr;
-  Bf16* values = nullptr;
+  float key_scale = 1;
+  float value_scale = 1;
+  int first_key = 0;
   AttentionPartials partials;
   Rows<Bf16> out;
 
@@ -49,22 +50,25 @@ constexpr int kShortTileQueries = 16;
 constexpr int long_tile_queries(const Gpu& gpu) { return gpu.is_hopper ? 128 : 64; }
 
 // Norms and turns the queries in place and the keys on their way into the cache, and writes the values there.
+// With no `out`, the queries are left alone.
 void rotate_and_cache(const Gpu& gpu, const Attention& attention, int num_rows, const QueryKeyNorms& norms,
                       Rows<float2> turns);
 
 void attend_short_tiles(const Gpu& gpu, const Attention& attention, int num_tiles);
 void attend_long_tiles_on_any_card(const Gpu& gpu, const Attention& attention, int num_tiles);
-void attend_long_tiles_on_hopper(const Gpu& gpu, const Attention& attention, const CudaKvCache& cache,
-                                 int num_tiles);
+void attend_long_tiles_on_hopper(const Gpu& gpu, const Attention& attention, int num_tiles);
 void merge_split_rows(const Gpu& gpu, const Attention& attention, int num_split_rows);
 
-// Calls `use` with the head size as a compile-time constant.
+// Calls `use` with the head size, and whether the cache is FP8, as compile-time constants.
 template <typename Use>
-void with_head_size(const AttentionShape& shape, Use use) {
-  switch (shape.head_size) {
-    case 64: return use(std::integral_constant<int, 64>());
-    case 128: return use(std::integral_constant<int, 128>());
-    default: return use(std::integral_constant<int, 256>());
+void with_head_layout(const Attention& attention, Use use) {
+  const auto with_size = [&](auto size) {
+    attention.pages.format == KvFormat::kFp8 ? use(size, std::true_type()) : use(size, std::false_type());
+  };
+  switch (attention.shape.head_size) {
+    case 64: return with_size(std::integral_constant<int, 64>());
+    case 128: return with_size(std::integral_constant<int, 128>());
+    default: return with_size(std::integral_constant<int, 256>());
   }
 }
 

@@ -16,13 +16,13 @@ struct Shared {
   static constexpr int kRowBytes = kHeadSize * sizeof(Bf16);
 
   char queries[kQueries * kRowBytes];
-  char keys[kStages][kStageKeys * kRowBytes];
-  char values[kStages][kStageKeys * kRowBytes];
+  // Keys, then values. FP8 ones arrive in the two halves of the second stage, and are widened into the first.
+  char tiles[2][kStages][kStageKeys * kRowBytes];
 };
 
 // With 64 queries each warp has its own. With 16, all warps work out the same weights and share out the
 // columns: memory is the limit there, and this leaves nothing to merge.
-template <int kHeadSize, int kQueries>
+template <int kHeadSize, int kQueries, bool kIsFp8>
 __global__ void __launch_bounds__(kThreads) attention_kernel(const __grid_constant__ Attention attention) {
   constexpr bool kIsShort = kQueries == kShortTileQueries;
   constexpr int kColumns = kIsShort ? kHeadSize / kWarps : kHeadSize;
@@ -43,18 +43,28 @@ __global__ void __launch_bounds__(kThreads) attention_kernel(const __grid_consta
   const auto page_row = [&](int first_key) {
     return first_key < tile.end_key ? tile.page_row(first_key) : 0;
   };
+  constexpr int kStoredBytes = kIsFp8 ? kHeadSize : kRowBytes;
+  const auto for_own_pieces = [&](int stage, auto visit) {
+    constexpr int kStoredPieces = kStoredBytes / 16;
+#pragma unroll
+    for (int pass = 0; pass < kStageKeys * kStoredPieces / kThreads; ++pass) {
+      const int row = pass * (kThreads / kStoredPieces) + threadIdx.x / kStoredPieces;
+      const int own = threadIdx.x % kStoredPieces;
+#pragma unroll
+      for (int side = 0; side < 2; ++side) {
+        visit(side, row, own,
+              kIsFp8 ? shared.tiles[side][1] + (stage * kStageKeys + row) * kStoredBytes + 16 * own
+                     : shared.tiles[side][stage] + swizzled<kRowBytes>(row, own));
+      }
+    }
+  };
   const auto request = [&](int first_key, int first_page_row, int stage) {
     if (first_key < tile.end_key) {
-#pragma unroll
-      for (int pass = 0; pass < kStageKeys / kRowsAPass; ++pass) {
-        const int row = pass * kRowsAPass + threadIdx.x / kPieces;
-        const size_t at =
-            static_cast<size_t>(first_page_row + first_key % kPageTokens + row) * kHeadSize + 8 * piece;
-        const bool is_valid = first_key + row < tile.end_key;
-        copy_async_16(shared.keys[stage] + swizzled<kRowBytes>(row, piece), attention.keys + at, is_valid);
-        copy_async_16(shared.values[stage] + swizzled<kRowBytes>(row, piece), attention.values + at,
-                      is_valid);
-      }
+      const size_t first = static_cast<size_t>(first_page_row + first_key % kPageTokens) * kStoredBytes;
+      for_own_pieces(stage, [&](int side, int row, int own, char* to) {
+        const uint8_t* from = (side == 0 ? attention.pages.keys : attention.pages.values) + first;
+        copy_async_16(to, from + row * kStoredBytes + 16 * own, first_key + row < tile.end_key);
+      });
     }
     commit_copies();
   };
@@ -80,6 +90,12 @@ __global__ void __launch_bounds__(kThreads) attention_kernel(const __grid_consta
     const int later_key = key + kStages * kStageKeys;
     const int later_page_row = page_row(later_key);
     wait_for_copies<kStages - 1>();
+    if constexpr (kIsFp8) {
+      for_own_pieces(stage, [&](int side, int row, int piece, const char* arrived) {
+        store_widened<kRowBytes>(shared.tiles[side][0], row, 2 * piece, load_as<uint4>(arrived));
+      });
+      request(later_key, later_page_row, stage);
+    }
     __syncthreads();
     float scores[kStageKeys / 8][4] = {};
 #pragma unroll
@@ -87,7 +103,7 @@ __global__ void __launch_bounds__(kThreads) attention_kernel(const __grid_consta
       const uint4 queries = load_a<kRowBytes>(shared.queries, query_block, k);
 #pragma unroll
       for (int block = 0; block < kStageKeys / 16; ++block) {
-        mma_block(scores, block, queries, load_b<kRowBytes>(shared.keys[stage], block, k));
+        mma_block(scores, block, queries, load_b<kRowBytes>(shared.tiles[0][kIsFp8 ? 0 : stage], block, k));
       }
     }
     running.weigh(scores, key);
@@ -96,21 +112,22 @@ __global__ void __launch_bounds__(kThreads) attention_kernel(const __grid_consta
       const uint4 weights = as_operand(scores, k);
 #pragma unroll
       for (int block = 0; block < kColumns / 16; ++block) {
-        mma_block(running.output, block, weights,
-                  load_b_transposed<kRowBytes>(shared.values[stage], k, first_column / 16 + block));
+        mma_block(
+            running.output, block, weights,
+            load_b_transposed<kRowBytes>(shared.tiles[1][kIsFp8 ? 0 : stage], k, first_column / 16 + block));
       }
     }
     __syncthreads();
-    request(later_key, later_page_row, stage);
+    if constexpr (!kIsFp8) request(later_key, later_page_row, stage);
   }
   running.write(tile, first_column);
 }
 
 template <int kQueries>
 void attend(const Gpu& gpu, const Attention& attention, int num_tiles) {
-  with_head_size(attention.shape, [&](auto size) {
+  with_head_layout(attention, [&](auto size, auto is_fp8) {
     constexpr int kHeadSize = decltype(size)::value;
-    launch<attention_kernel<kHeadSize, kQueries>>(
+    launch<attention_kernel<kHeadSize, kQueries, decltype(is_fp8)::value>>(
         gpu, {dim3(num_tiles * attention.shape.num_kv_heads), kThreads, sizeof(Shared<kHeadSize, kQueries>)},
         attention);
   });

@@ -29,8 +29,8 @@ struct Shared {
 #ifdef QWICK_HOPPER
 
 template <int kHeadSize>
-__device__ void fetch_pages(const QueryTile& tile, const CUtensorMap& keys, const CUtensorMap& values,
-                            Shared<kHeadSize>& shared) {
+__device__ void fetch_pages(const QueryTile& tile, Shared<kHeadSize>& shared) {
+  const KvPages& pages = tile.attention.pages;
   StageCursor stage{Shared<kHeadSize>::kStages};
   for (int key = tile.tile.first_key; key < tile.end_key; key += kPageTokens, stage.advance()) {
     const int row = tile.page_row(key);
@@ -41,9 +41,43 @@ __device__ void fetch_pages(const QueryTile& tile, const CUtensorMap& keys, cons
       filled.arrive_expecting(sizeof(shared.pages[0][0]));
 #pragma unroll
       for (int panel = 0; panel < Shared<kHeadSize>::kPanels; ++panel) {
-        copy_box(shared.pages[stage.index][side][panel], side == 0 ? keys : values, panel * kStripBytes, row,
-                 filled);
+        copy_box(shared.pages[stage.index][side][panel], side == 0 ? pages.key_boxes : pages.value_boxes,
+                 panel * kStripBytes, row, filled);
       }
+    }
+  }
+}
+
+// FP8 pages go through the registers of a whole warpgroup, which widens them.
+template <int kHeadSize>
+__device__ void widen_pages(const QueryTile& tile, Shared<kHeadSize>& shared) {
+  constexpr int kPieces = kHeadSize / 16;
+  constexpr int kPasses = kPageTokens * kPieces / kWarpgroupSize;
+  const int thread = threadIdx.x % kWarpgroupSize;
+  const KvPages& pages = tile.attention.pages;
+  StageCursor stage{Shared<kHeadSize>::kStages};
+  size_t next_page = static_cast<size_t>(tile.page_row(tile.tile.first_key)) * kHeadSize;
+  for (int key = tile.tile.first_key; key < tile.end_key; key += kPageTokens, stage.advance()) {
+    const size_t page = next_page;
+    next_page = static_cast<size_t>(tile.page_row(min(key + kPageTokens, tile.end_key - 1))) * kHeadSize;
+#pragma unroll 1
+    for (int side = 0; side < 2; ++side) {
+      const uint8_t* stored = side == 0 ? pages.keys : pages.values;
+      uint4 pieces[kPasses];
+#pragma unroll
+      for (int pass = 0; pass < kPasses; ++pass) {
+        pieces[pass] = __ldcg(reinterpret_cast<const uint4*>(stored + page) + pass * kWarpgroupSize + thread);
+      }
+      if (128 * thread < kPageTokens * kHeadSize) prefetch_to_l2(stored + next_page + 128 * thread);
+      shared.emptied[stage.index][side].wait(stage.parity ^ 1);
+#pragma unroll
+      for (int pass = 0; pass < kPasses; ++pass) {
+        store_widened<kStripBytes>(shared.pages[stage.index][side][thread % kPieces / 4],
+                                   pass * (kWarpgroupSize / kPieces) + thread / kPieces, thread % 4 * 2,
+                                   pieces[pass]);
+      }
+      fence_async_proxy();
+      shared.filled[stage.index][side].arrive_as_warp();
     }
   }
 }
@@ -114,16 +148,14 @@ __device__ void attend_pages(const QueryTile& tile, Shared<kHeadSize>& shared) {
 
 #endif
 
-template <int kHeadSize>
-__global__ void __launch_bounds__(kThreads, 1)
-    attention_kernel(const __grid_constant__ Attention attention, const __grid_constant__ CUtensorMap keys,
-                     const __grid_constant__ CUtensorMap values) {
+template <int kHeadSize, bool kIsFp8>
+__global__ void __launch_bounds__(kThreads, 1) attention_kernel(const __grid_constant__ Attention attention) {
 #ifdef QWICK_HOPPER
   extern __shared__ __align__(1024) char memory[];
   auto& shared = *reinterpret_cast<Shared<kHeadSize>*>(memory);
   release_successor();
   if (threadIdx.x < 2 * Shared<kHeadSize>::kStages) {
-    shared.filled[threadIdx.x / 2][threadIdx.x % 2].init(1);
+    shared.filled[threadIdx.x / 2][threadIdx.x % 2].init(kIsFp8 ? 4 : 1);
     shared.emptied[threadIdx.x / 2][threadIdx.x % 2].init(4 * kGroups);
     fence_async_proxy();
   }
@@ -131,10 +163,14 @@ __global__ void __launch_bounds__(kThreads, 1)
   __syncthreads();
   wait_for_predecessor();
   if (warp_index() >= 4 * kGroups) {
-    shrink_registers<40>();
-    if (threadIdx.x == kGroups * kWarpgroupSize) fetch_pages(tile, keys, values, shared);
+    shrink_registers<kIsFp8 ? 72 : 40>();
+    if constexpr (kIsFp8) {
+      widen_pages(tile, shared);
+    } else if (threadIdx.x == kGroups * kWarpgroupSize) {
+      fetch_pages(tile, shared);
+    }
   } else {
-    grow_registers<232>();
+    grow_registers<kIsFp8 ? 216 : 232>();
     attend_pages(tile, shared);
   }
 #endif
@@ -142,13 +178,12 @@ __global__ void __launch_bounds__(kThreads, 1)
 
 }  // namespace
 
-void attend_long_tiles_on_hopper(const Gpu& gpu, const Attention& attention, const CudaKvCache& cache,
-                                 int num_tiles) {
-  with_head_size(attention.shape, [&](auto size) {
+void attend_long_tiles_on_hopper(const Gpu& gpu, const Attention& attention, int num_tiles) {
+  with_head_layout(attention, [&](auto size, auto is_fp8) {
     constexpr int kHeadSize = decltype(size)::value;
-    launch<attention_kernel<kHeadSize>>(
-        gpu, {dim3(num_tiles * attention.shape.num_kv_heads), kThreads, sizeof(Shared<kHeadSize>)}, attention,
-        cache.key_boxes, cache.value_boxes);
+    launch<attention_kernel<kHeadSize, decltype(is_fp8)::value>>(
+        gpu, {dim3(num_tiles * attention.shape.num_kv_heads), kThreads, sizeof(Shared<kHeadSize>)},
+        attention);
   });
 }
 

@@ -61,7 +61,7 @@ __global__ void __launch_bounds__(kThreads) merge_kernel(const __grid_constant__
 #pragma unroll
   for (int other = 1; other < kWays; ++other)
     add(weights[other].x, weights[other].y, outputs[other][threadIdx.x]);
-  output = output * (1 / total);
+  output = output * (total == 0 ? 0 : 1 / total);
   if (shape.has_gate) {
     const float4 opening = unpack_bf16(gates);
     output = output * float4{sigmoid(opening.x), sigmoid(opening.y), sigmoid(opening.z), sigmoid(opening.w)};

@@ -42,13 +42,32 @@ struct QueryTile {
   int end_key;
 };
 
+// Sixteen FP8 values of the cache become two neighbouring pieces of a swizzled BF16 tile.
+template <int kRowBytes>
+__device__ void store_widened(char* tile, int row, int first_piece, uint4 sixteen) {
+  const auto exact = [](uint32_t pair) {
+    constexpr uint32_t kRebias = float_to_bf16(kFp8Rebias) * 0x10001U;
+    asm("fma.rn.bf16x2 %0, %0, %1, %2;" : "+r"(pair) : "r"(kRebias), "r"(0));
+    return pair;
+  };
+  const auto store = [&](int piece, uint2 low, uint2 high) {
+    store_as(tile + swizzled<kRowBytes>(row, piece),
+             uint4{exact(low.x), exact(low.y), exact(high.x), exact(high.y)});
+  };
+  store(first_piece, widen_fp8(sixteen.x), widen_fp8(sixteen.y));
+  store(first_piece + 1, widen_fp8(sixteen.z), widen_fp8(sixteen.w));
+}
+
 // Attention of one warp's 16 queries, over kColumns of the values' columns.
 template <int kHeadSize, int kColumns>
 class RunningAttention {
  public:
   float output[kColumns / 8][4] = {};
 
-  __device__ RunningAttention(const QueryTile& tile, int first_query) : first_query_(first_query) {
+  __device__ RunningAttention(const QueryTile& tile, int first_query)
+      : first_query_(first_query),
+        first_key_(tile.attention.first_key),
+        scale_(kScale * tile.attention.key_scale) {
 #pragma unroll
     for (int i = 0; i < 2; ++i) last_keys_[i] = min(tile.position(own_query(i)), tile.end_key - 1);
   }
@@ -56,13 +75,14 @@ class RunningAttention {
   // Turns the scores of the keys from `first_key` on into weights, and rescales the output to match.
   template <int kFragments>
   __device__ void weigh(float (&scores)[kFragments][4], int first_key) {
-    if (first_key + 8 * kFragments - 1 > last_keys_[0]) {
+    if (first_key + 8 * kFragments - 1 > last_keys_[0] || first_key < first_key_) {
       const int own_key = first_key + 2 * (lane_index() % 4);
 #pragma unroll
       for (int fragment = 0; fragment < kFragments; ++fragment) {
 #pragma unroll
         for (int i = 0; i < 4; ++i) {
-          if (own_key + 8 * fragment + i % 2 > last_keys_[i / 2]) scores[fragment][i] = -INFINITY;
+          const int key = own_key + 8 * fragment + i % 2;
+          if (key > last_keys_[i / 2] || key < first_key_) scores[fragment][i] = -INFINITY;
         }
       }
     }
@@ -72,14 +92,14 @@ class RunningAttention {
       float largest = -INFINITY;
 #pragma unroll
       for (const auto& four : scores) largest = fmaxf(largest, fmaxf(four[2 * i], four[2 * i + 1]));
-      largest = fmaxf(lane_max<4>(largest) * kScale, largest_[i]);
+      largest = fmaxf(lane_max<4>(largest) * scale_, largest_[i]);
       shrink[i] = fast_exp2(largest_[i] - largest);
       largest_[i] = largest;
       float sum = 0;
 #pragma unroll
       for (auto& four : scores) {
-        four[2 * i] = fast_exp2(four[2 * i] * kScale - largest);
-        four[2 * i + 1] = fast_exp2(four[2 * i + 1] * kScale - largest);
+        four[2 * i] = fast_exp2(four[2 * i] * scale_ - largest);
+        four[2 * i + 1] = fast_exp2(four[2 * i + 1] * scale_ - largest);
         sum += four[2 * i] + four[2 * i + 1];
       }
       sums_[i] = sums_[i] * shrink[i] + sum;
@@ -98,7 +118,7 @@ class RunningAttention {
 #pragma unroll
     for (int i = 0; i < 2; ++i) {
       const float sum = lane_sum<4>(sums_[i]);
-      const float inverse = sum == 0 ? 0 : 1 / sum;
+      const float inverse = sum == 0 ? 0 : attention.value_scale / sum;
       const int query = own_query(i);
       if (query > tile.last_query()) continue;
       if (tile.tile.first_partial >= 0) {
@@ -140,6 +160,8 @@ class RunningAttention {
   __device__ int own_query(int i) const { return first_query_ + lane_index() / 4 + 8 * i; }
 
   int first_query_;
+  int first_key_;
+  float scale_;
   int last_keys_[2];
   float largest_[2] = {-1e30F, -1e30F};  // finite, for a query that sees none of the keys
   float sums_[2] = {};

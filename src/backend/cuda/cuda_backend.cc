@@ -4,40 +4,17 @@
 #include <algorithm>
 #include <optional>
 
-#include "backend/cuda/delta_rule.h"
 #include "backend/cuda/few_rows.h"
 #include "backend/cuda/graphs.h"
 #include "backend/cuda/many_rows.h"
 #include "backend/cuda/rates.h"
+#include "backend/cuda/resources.h"
 #include "backend/cuda/step_queue.h"
+#include "backend/cuda/transfers.h"
 #include "base/error.h"
 
 namespace qwick::cuda {
 namespace {
-
-struct CudaVector : Vector {
-  DeviceBytes memory;
-};
-
-struct CudaActivations : Activations {
-  DeviceBytes memory;
-  int width = 0;
-  int stride = 0;
-  Precision precision = Precision::kFull;
-};
-
-const CudaMatrix& own(const Matrix& matrix) { return static_cast<const CudaMatrix&>(matrix); }
-const CudaActivations& own(const Activations& rows) { return static_cast<const CudaActivations&>(rows); }
-
-const float* floats(const Vector* vector) {
-  return vector != nullptr ? reinterpret_cast<float*>(static_cast<const CudaVector*>(vector)->memory.get())
-                           : nullptr;
-}
-
-template <typename T>
-Rows<T> rows_of(const Activations& activations) {
-  return {reinterpret_cast<T*>(own(activations).memory.get()), own(activations).stride};
-}
 
 FeedForwardSegments segments_of(const FeedForwardWeights& weights) {
   const FeedForwardSegments segments{own(*weights.gate).segments.front(), own(*weights.up).segments.front(),
@@ -58,7 +35,8 @@ struct Workspace {
     turns = {arena.take<float2>(static_cast<size_t>(limits.max_rows) * num_pairs), num_pairs};
     // Each sequence's last chunk may be nearly empty. A step with very many of those is scanned in several
     // rounds.
-    scan.num_chunks = ceil_div(limits.max_rows, kChunkTokens) + std::min(limits.num_slots - 1, 16);
+    scan.num_chunks =
+        ceil_div(limits.max_rows, kChunkTokens) + kMaxStepSnapshots + std::min(limits.num_slots - 1, 8);
     const size_t num_chunks = scan.num_chunks;
     scan.keys = arena.take<ChunkKeys>(num_chunks * config.delta.num_key_heads);
     scan.mixing = arena.take<ChunkMixing>(num_chunks * config.delta.num_value_heads);
@@ -86,7 +64,8 @@ class CudaBackend : public Backend {
                                        gpu_.has_dependent_launch ? " with dependent launch" : ""),
             .max_steps_in_flight = StepQueue::kDepth,
             .default_max_rows = is_large ? 8192 : 2048,
-            .default_num_slots = is_large ? 256 : 32};
+            .default_num_slots = is_large ? 256 : 32,
+            .has_own_memory = true};
   }
 
   DeviceMemory memory() const override {
@@ -103,7 +82,9 @@ class CudaBackend : public Backend {
     return workspace_bytes(config, limits) + driver_bytes;
   }
 
-  size_t delta_slot_bytes(const DeltaShape& shape) const override { return delta_bytes_per_slot(shape); }
+  size_t delta_slot_bytes(const DeltaShape& shape) const override {
+    return slot_head_bytes(shape) + slot_conv_bytes(shape);
+  }
 
   size_t activation_bytes(Precision precision) const override {
     return precision == Precision::kFull ? sizeof(float) : sizeof(Bf16);
@@ -122,6 +103,7 @@ class CudaBackend : public Backend {
     work_.emplace(gpu_, config, limits, arena);
     copy(work_->frequencies, config.rope_frequencies.data(), std::span(config.rope_frequencies).size_bytes());
     shape_ = &work_->steps.shape();
+    transfers_.add_region(Transfer::kSlot, step().cursors, sizeof(SlotCursor));
   }
 
   std::unique_ptr<Matrix> load_matrix(const StoredMatrix& stored) override {
@@ -148,33 +130,45 @@ class CudaBackend : public Backend {
   std::unique_ptr<KvCache> make_kv_cache(int num_pages) override {
     const AttentionShape& shape = config_.attention;
     auto cache = std::make_unique<CudaKvCache>();
-    cache->bytes = num_pages * kv_page_bytes(shape);
-    cache->memory = allocate(cache->bytes);
-    cache->keys = reinterpret_cast<Bf16*>(cache->memory.get());
-    cache->values = reinterpret_cast<Bf16*>(cache->memory.get() + cache->bytes / 2);
-    if (gpu_.is_hopper) {
+    const size_t side_bytes = kv_page_bytes(shape, limits_.kv_format) / 2;
+    const auto [keys, values] = allocate_arrays(*cache, Transfer::kPage, num_pages, {side_bytes, side_bytes});
+    cache->pages = {.keys = reinterpret_cast<uint8_t*>(keys),
+                    .values = reinterpret_cast<uint8_t*>(values),
+                    .format = limits_.kv_format};
+    if (gpu_.is_hopper && limits_.kv_format == KvFormat::kBf16) {
       const size_t rows = static_cast<size_t>(num_pages) * shape.num_kv_heads * kPageTokens;
-      cache->key_boxes = describe_boxes(cache->keys, rows, 2 * shape.head_size, kPageTokens);
-      cache->value_boxes = describe_boxes(cache->values, rows, 2 * shape.head_size, kPageTokens);
+      cache->pages.key_boxes = describe_boxes(keys, rows, 2 * shape.head_size, kPageTokens);
+      cache->pages.value_boxes = describe_boxes(values, rows, 2 * shape.head_size, kPageTokens);
     }
     return cache;
   }
 
   std::unique_ptr<DeltaCache> make_delta_cache() override {
     auto cache = std::make_unique<CudaDeltaCache>();
-    cache->bytes = limits_.num_slots * delta_bytes_per_slot(config_.delta);
-    cache->memory = allocate(cache->bytes);
-    cache->heads = reinterpret_cast<DeltaHead*>(cache->memory.get());
-    cache->conv_inputs =
-        reinterpret_cast<Bf16*>(cache->heads + limits_.num_slots * config_.delta.num_value_heads);
+    const auto [heads, conv_inputs] =
+        allocate_arrays(*cache, Transfer::kSlot, limits_.num_slots,
+                        {slot_head_bytes(config_.delta), slot_conv_bytes(config_.delta)});
+    cache->heads = reinterpret_cast<DeltaHead*>(heads);
+    cache->conv_inputs = reinterpret_cast<Bf16*>(conv_inputs);
+    return cache;
+  }
+
+  std::unique_ptr<HiddenCache> make_hidden_cache() override {
+    auto cache = std::make_unique<CudaHiddenCache>();
+    const auto [states] =
+        allocate_arrays(*cache, Transfer::kSlot, limits_.num_slots, {hidden_slot_bytes(config_.hidden_size)});
+    cache->states = {reinterpret_cast<Bf16*>(states), config_.hidden_size};
     return cache;
   }
 
   void begin_step(const StepPlan& plan) override {
     loader_.reset();
+    for (const Transfer& transfer : plan.transfers) transfers_.make(transfer);
     work_->steps.begin(plan);
   }
-  void end_step(Activations& logits) override { work_->steps.end(rows_of<float>(logits)); }
+  void end_step(Activations& logits, const TokenMasks& masks) override {
+    work_->steps.end(rows_of<float>(logits), masks);
+  }
   std::vector<TokenResult> collect_step() override { return work_->steps.collect(); }
 
   std::function<void()> record(std::function<void()> operations) override {
@@ -192,7 +186,7 @@ class CudaBackend : public Backend {
 
   void embed(const Matrix& table, Activations& residual) override {
     embed_rows(gpu_, step(), num_rows(), own(table).segments.front().weights,
-               {work_->frequencies, work_->turns}, rows_of<float>(residual));
+               {work_->frequencies, config_.rope_scale, work_->turns}, rows_of<float>(residual));
   }
 
   void norm_project(const Activations& residual, const Norm& norm, const Matrix& weights, const Vector* bias,
@@ -202,24 +196,21 @@ class CudaBackend : public Backend {
 
   void attend(Activations& projected, const AttentionWeights& weights, KvCache& cache,
               Activations& out) override {
-    const auto& pages = static_cast<CudaKvCache&>(cache);
-    const Attention attention{config_.attention, step(),       rows_of<Bf16>(projected),
-                              pages.keys,        pages.values, work_->steps.attention_partials(),
-                              rows_of<Bf16>(out)};
-    rotate_and_cache(gpu_, attention, num_rows(),
-                     {floats(weights.query_norm.get()), floats(weights.key_norm.get()), config_.norm_epsilon},
-                     work_->turns);
+    const Attention attention = start_attention(projected, weights, cache, rows_of<Bf16>(out));
     if (shape_->counts.short_tiles > 0) attend_short_tiles(gpu_, attention, shape_->counts.short_tiles);
     if (shape_->long_tiles > 0) {
-      gpu_.is_hopper ? attend_long_tiles_on_hopper(gpu_, attention, pages, shape_->long_tiles)
+      gpu_.is_hopper ? attend_long_tiles_on_hopper(gpu_, attention, shape_->long_tiles)
                      : attend_long_tiles_on_any_card(gpu_, attention, shape_->long_tiles);
     }
     if (shape_->counts.split_rows > 0) merge_split_rows(gpu_, attention, shape_->counts.split_rows);
   }
 
+  void cache_keys(Activations& projected, const AttentionWeights& weights, KvCache& cache) override {
+    start_attention(projected, weights, cache, {});
+  }
+
   void delta_rule(Activations& projected, const DeltaWeights& weights, DeltaCache& cache,
                   Activations& out) override {
-    const auto& slots = static_cast<CudaDeltaCache&>(cache);
     const DeltaRule rule{.shape = config_.delta,
                          .step = step(),
                          .projected = rows_of<Bf16>(projected),
@@ -228,8 +219,8 @@ class CudaBackend : public Backend {
                          .dt_bias = floats(weights.dt_bias.get()),
                          .norm_gain = floats(weights.norm.get()),
                          .epsilon = config_.norm_epsilon,
-                         .heads = slots.heads,
-                         .conv_inputs = slots.conv_inputs,
+                         .heads = own(cache).heads,
+                         .conv_inputs = own(cache).conv_inputs,
                          .out = rows_of<Bf16>(out)};
     run_recurrence(gpu_, rule, shape_->counts.sequences);
     if (!shape_->has_long_sequences()) return;
@@ -276,6 +267,18 @@ class CudaBackend : public Backend {
     if (in.num_rows > 0) project(in, head, nullptr, logits);
   }
 
+  void pair_with_previous(const Matrix& table, const Activations& residual, const PairingNorms& norms,
+                          const HiddenCache& cache, Activations& pairs, Activations& out) override {
+    cuda::pair_with_previous(
+        gpu_, step(),
+        {own(table).segments.front().weights, normed(residual, norms.final), floats(&norms.embedding),
+         floats(&norms.hidden), own(cache).states, rows_of<Bf16>(pairs), rows_of<float>(out)});
+  }
+
+  void keep_hidden(const Activations& residual, const Norm& norm, HiddenCache& cache) override {
+    cuda::keep_hidden(gpu_, step(), shape_->snapshots, normed(residual, norm), own(cache).states);
+  }
+
   std::vector<float> read(const Activations& activations, int num_rows) override {
     const CudaActivations& source = own(activations);
     std::vector<float> values(static_cast<size_t>(num_rows) * source.width);
@@ -298,12 +301,9 @@ class CudaBackend : public Backend {
               values.size() / target.width);
   }
 
-  void poison(KvCache& cache) override {
-    fill(static_cast<CudaKvCache&>(cache).memory, 0xff, static_cast<CudaKvCache&>(cache).bytes);
-  }
-  void poison(DeltaCache& cache) override {
-    fill(static_cast<CudaDeltaCache&>(cache).memory, 0xff, static_cast<CudaDeltaCache&>(cache).bytes);
-  }
+  void poison(KvCache& cache) override { fill(own(cache).memory, 0xff, own(cache).bytes); }
+  void poison(DeltaCache& cache) override { fill(own(cache).memory, 0xff, own(cache).bytes); }
+  void poison(HiddenCache& cache) override { fill(own(cache).memory, 0xff, own(cache).bytes); }
 
  private:
   size_t workspace_bytes(const ModelConfig& config, const StepLimits& limits) const {
@@ -328,6 +328,39 @@ class CudaBackend : public Backend {
     work_->many_rows.project(in, own(weights), to);
   }
 
+  // Writes the step's keys and values to the cache.
+  Attention start_attention(Activations& projected, const AttentionWeights& weights, KvCache& cache,
+                            Rows<Bf16> out) const {
+    const bool is_scaled = limits_.kv_format == KvFormat::kFp8;
+    const Attention attention{.pages = own(cache).pages,
+                              .shape = config_.attention,
+                              .step = step(),
+                              .projected = rows_of<Bf16>(projected),
+                              .key_scale = is_scaled ? weights.key_scale : 1,
+                              .value_scale = is_scaled ? weights.value_scale : 1,
+                              .first_key = weights.first_key,
+                              .partials = work_->steps.attention_partials(),
+                              .out = out};
+    rotate_and_cache(gpu_, attention, num_rows(),
+                     {floats(weights.query_norm.get()), floats(weights.key_norm.get()), config_.norm_epsilon},
+                     work_->turns);
+    return attention;
+  }
+
+  // Gives the cache an array of `count` entries for each of the sizes, and has transfers cover them.
+  template <size_t kArrays>
+  std::array<std::byte*, kArrays> allocate_arrays(CacheMemory& cache, Transfer::Kind kind, int count,
+                                                  const size_t (&entry_bytes)[kArrays]) {
+    for (const size_t bytes : entry_bytes) cache.bytes += count * bytes;
+    cache.memory = allocate(cache.bytes);
+    std::array<std::byte*, kArrays> arrays{};
+    for (size_t i = 0, offset = 0; i < kArrays; offset += count * entry_bytes[i++]) {
+      arrays[i] = cache.memory.get() + offset;
+      transfers_.add_region(kind, arrays[i], entry_bytes[i]);
+    }
+    return arrays;
+  }
+
   void fill(const DeviceBytes& memory, int byte, size_t bytes) const {
     check(cudaMemsetAsync(memory.get(), byte, bytes, gpu_.stream), "filling memory");
   }
@@ -349,6 +382,7 @@ class CudaBackend : public Backend {
   StepLimits limits_;
   DeviceBytes workspace_memory_;
   std::optional<Workspace> work_;
+  Transfers transfers_{gpu_};
   std::optional<MatrixLoader> loader_;  // only while weights arrive
   const StepShape* shape_ = nullptr;    // the current step's, or that of the graph being recorded
 };

@@ -27,10 +27,18 @@ struct Chunk {
   const DeltaRule& rule;
   ResolvedSequence sequence;
   int first_token;
+  int num_tokens;
+  int snapshot_slot;
 
-  __device__ bool has(int token) const { return first_token + token < sequence.num_rows; }
+  // A snapshot at the chunk's end needs the convolution's last inputs. One warp copies each.
+  __device__ void keep_inputs(int channel) const {
+    const int token = first_token + num_tokens - 1 - threadIdx.x / kWarpSize;
+    if (threadIdx.x / kWarpSize >= kConvTaps - 1 || sequence.position + token < 0) return;
+    store_as(rule.conv_input(snapshot_slot, sequence.position + token) + channel,
+             conv_input(rule, sequence, token, channel));
+  }
 
-  // The convolution's inputs for the warp's tokens of one head. Tokens past the end repeat the last.
+  // The convolution's inputs for the warp's tokens of one head. Those past the end are never used.
   __device__ void load(int channel, uint2 (&bits)[kConvTaps - 1 + kWarpTokens]) const {
     const int first = first_token + threadIdx.x / kWarpSize * kWarpTokens - (kConvTaps - 1);
     const Bf16* own = rule.projected[sequence.first_row] + channel;
@@ -58,6 +66,7 @@ struct Chunk {
     load(channel_of(0), next);
 #pragma unroll 1
     for (int part = 0; part < 2 + ratio; ++part) {
+      if (snapshot_slot >= 0) keep_inputs(channel_of(part));
       Convolution convolution(rule, channel_of(part));
       float4 results[kWarpTokens];
       uint2 bits[kConvTaps - 1 + kWarpTokens];
@@ -91,7 +100,8 @@ struct Chunk {
     const int token = 2 * lane_index();
     Gates gates[2];
     for (int i = 0; i < 2; ++i) {
-      if (has(token + i)) gates[i] = weights.apply(rule, sequence.first_row + first_token + token + i);
+      if (token + i < num_tokens)
+        gates[i] = weights.apply(rule, sequence.first_row + first_token + token + i);
     }
     float through = (gates[0].log_decay + gates[1].log_decay) * kLog2E;
 #pragma unroll
@@ -194,7 +204,8 @@ __global__ void __launch_bounds__(kThreads, 2)
   const int key_head = blockIdx.x % shape.num_key_heads;
   const int index = blockIdx.x / shape.num_key_heads;
   const ScanChunk planned = rule.step.chunks[first_chunk + index];
-  const Chunk chunk{rule, rule.step.sequences[planned.sequence], planned.first_token};
+  const Chunk chunk{rule, rule.step.sequences[planned.sequence], planned.first_token, planned.num_tokens,
+                    planned.snapshot_slot};
   const int warp = warp_index();
   const int lane = lane_index();
   const int ratio = shape.num_value_heads / shape.num_key_heads;

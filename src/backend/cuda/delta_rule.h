@@ -18,16 +18,12 @@ struct DeltaHead {
   RingEntry ring[kRingTokens];
 };
 
-constexpr size_t delta_bytes_per_slot(const DeltaShape& shape) {
-  return shape.num_value_heads * sizeof(DeltaHead) + sizeof(Bf16) * kConvRingTokens * shape.conv_width();
+constexpr size_t slot_head_bytes(const DeltaShape& shape) {
+  return shape.num_value_heads * sizeof(DeltaHead);
 }
-
-struct CudaDeltaCache : DeltaCache {
-  DeltaHead* heads = nullptr;   // [slot, value head]
-  Bf16* conv_inputs = nullptr;  // [slot, kConvRingTokens, conv_width]
-  DeviceBytes memory;
-  size_t bytes = 0;
-};
+constexpr size_t slot_conv_bytes(const DeltaShape& shape) {
+  return sizeof(Bf16) * kConvRingTokens * shape.conv_width();
+}
 
 struct DeltaRule {
   DeltaShape shape;
@@ -38,8 +34,8 @@ struct DeltaRule {
   const float* dt_bias = nullptr;
   const float* norm_gain = nullptr;
   float epsilon = 0;
-  DeltaHead* heads = nullptr;
-  Bf16* conv_inputs = nullptr;
+  DeltaHead* heads = nullptr;   // [slot, value head]
+  Bf16* conv_inputs = nullptr;  // [slot, kConvRingTokens, conv_width]
   Rows<Bf16> out;
 
   constexpr DeltaHead& head(int slot, int value_head) const {

@@ -129,7 +129,7 @@ __global__ void __launch_bounds__(kThreads)
   const int first_block = blockIdx.x % kBlocksAHead * kScanWarps;  // of 16 values
   const int first_chunk = rule.step.first_chunks[first_long_sequence + blockIdx.y];
   const ResolvedSequence sequence = rule.step.sequences[rule.step.chunks[first_chunk].sequence];
-  const int num_chunks = ceil_div(sequence.num_rows, kChunkTokens);
+  const int num_chunks = rule.step.first_chunks[first_long_sequence + blockIdx.y + 1] - first_chunk;
   const int first_in_scratch = first_chunk - rule.step.first_chunks[first_long_sequence];
   const int warp = warp_index();
   const int lane = lane_index();
@@ -156,8 +156,8 @@ __global__ void __launch_bounds__(kThreads)
     wait_for_copies<0>();
   };
   State state = {};
-  const auto for_each_pair = [&](auto visit) {
-    auto& cached = rule.head(sequence.slot, head).state;
+  const auto for_each_pair = [&](int slot, auto visit) {
+    auto& cached = rule.head(slot, head).state;
 #pragma unroll
     for (int i = 0; i < kDeltaHeadSize / 4; ++i) {
       visit(state[i / 2] + i % 2 * 2,
@@ -167,7 +167,7 @@ __global__ void __launch_bounds__(kThreads)
   if (fetches) {
     request(0);
   } else if (sequence.position > 0) {
-    for_each_pair([](float* own, const float* cached) {
+    for_each_pair(sequence.slot, [](float* own, const float* cached) {
       const float2 pair = load_as<float2>(cached);
       own[0] = pair.x;
       own[1] = pair.y;
@@ -180,21 +180,27 @@ __global__ void __launch_bounds__(kThreads)
       if (chunk + 1 < num_chunks) request(chunk + 1);
       continue;
     }
+    const ScanChunk planned = rule.step.chunks[first_chunk + chunk];
     ByToken output = {};
     scan_chunk(stages[chunk % 2], warp, state, output);
-    const int first_token = chunk * kChunkTokens + lane / 4;
-    Bf16* out =
-        rule.out[sequence.first_row + first_token] + head * kDeltaHeadSize + first_value + 2 * (lane % 4);
+
+    Bf16* out = rule.out[sequence.first_row + planned.first_token + lane / 4] + head * kDeltaHeadSize +
+                first_value + 2 * (lane % 4);
 #pragma unroll
     for (int i = 0; i < kChunkTokens / 8; ++i, out += 8 * rule.out.stride) {
       const uint32_t low = transpose_matrix(pack_bf16(output[i][0], output[i][1]));
       const uint32_t high = transpose_matrix(pack_bf16(output[i][2], output[i][3]));
-      store_if(first_token + 8 * i < sequence.num_rows, out, low);
-      store_if(first_token + 8 * i < sequence.num_rows, out + 8, high);
+      store_if(lane / 4 + 8 * i < planned.num_tokens, out, low);
+      store_if(lane / 4 + 8 * i < planned.num_tokens, out + 8, high);
+    }
+#pragma unroll 1
+    for (const int slot : {planned.snapshot_slot, chunk + 1 == num_chunks ? sequence.slot : -1}) {
+      if (slot >= 0)
+        for_each_pair(slot, [](const float* own, float* cached) {
+          store_as(cached, float2{own[0], own[1]});
+        });
     }
   }
-  if (!fetches)
-    for_each_pair([](const float* own, float* cached) { store_as(cached, float2{own[0], own[1]}); });
 }
 
 }  // namespace

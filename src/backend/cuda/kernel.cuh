@@ -158,6 +158,21 @@ __device__ float lane_max(float value) {
   return value;
 }
 
+// Every thread gets the result. T{} must not change it.
+template <typename T, typename Reduce>
+__device__ T reduce_block(T own, Reduce reduce_warp) {
+  __shared__ T parts[kWarpSize];
+  own = reduce_warp(own);
+  __syncthreads();
+  if (lane_index() == 0) parts[threadIdx.x / kWarpSize] = own;
+  __syncthreads();
+  return reduce_warp(lane_index() < blockDim.x / kWarpSize ? parts[lane_index()] : T{});
+}
+
+__device__ inline float block_sum(float own) {
+  return reduce_block(own, [](float value) { return lane_sum(value); });
+}
+
 // Unsigned integers that sort as the floats do.
 __device__ inline uint32_t sort_key(float value) {
   const uint32_t bits = __float_as_uint(value + 0.F);  // -0 becomes 0

@@ -8,7 +8,7 @@ ManyRows::ManyRows(const Gpu& gpu, const ModelConfig& config, const StepLimits& 
     : gpu_(gpu), shape_(config.feed_forward), hidden_size_(config.hidden_size) {
   const size_t rows = limits.max_rows;
   const size_t widest =
-      std::max({hidden_size_, config.attention.output_width(), config.delta.output_width()});
+      std::max({2 * hidden_size_, config.attention.output_width(), config.delta.output_width()});
   inputs_.bf16.bytes.values = arena.take<uint8_t>(rows * widest * sizeof(Bf16));
   inputs_.f16.bytes.values = arena.take<uint8_t>(rows * widest * sizeof(Bf16));
   inputs_.fp8.bytes.values = arena.take<uint8_t>(rows * widest);

@@ -8,7 +8,6 @@ constexpr int kWarpColumns = kPasses * kFp8Block;
 
 // A block for each row, with as many warps as the row needs.
 __global__ void __launch_bounds__(1024) norm_kernel(NormedRows in, Operands out) {
-  __shared__ float square_sums[kWarpSize];
   release_successor();
   const int first_column = warp_index() * kWarpColumns + 4 * lane_index();
   const float* source = in.row(blockIdx.x);
@@ -28,11 +27,7 @@ __global__ void __launch_bounds__(1024) norm_kernel(NormedRows in, Operands out)
   }
 #pragma unroll
   for (const float4 four : values) squares += dot(four, four);
-  squares = lane_sum(squares);
-  if (lane_index() == 0) square_sums[threadIdx.x / kWarpSize] = squares;
-  __syncthreads();
-  squares = lane_sum(lane_index() < blockDim.x / kWarpSize ? square_sums[lane_index()] : 0);
-  const float factor = rsqrtf(squares / in.width + in.epsilon);
+  const float factor = rsqrtf(block_sum(squares) / in.width + in.epsilon);
 #pragma unroll
   for (int pass = 0; pass < kPasses; ++pass) {
     const int column = first_column + pass * kFp8Block;

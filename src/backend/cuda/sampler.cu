@@ -21,19 +21,62 @@ __global__ void bias_kernel(const __grid_constant__ Sampler sampler) {
   }
 }
 
+// A logit that is not finite stays, to be reported. Infinity would be reported too, so the others get a value
+// that no bias or penalty brings back.
+__global__ void mask_kernel(const __grid_constant__ Sampler sampler, const int32_t* rows,
+                            const uint32_t* words) {
+  const int num_words = ceil_div(sampler.vocab_size, 32);
+  const int own_word = blockIdx.x * blockDim.x + threadIdx.x;
+  const uint32_t own = own_word < num_words ? words[blockIdx.y * num_words + own_word] : ~0U;
+  float* logits = sampler.logits[rows[blockIdx.y]];
+  const int first = (own_word - lane_index()) * 32 + lane_index();
+  float values[kWarpSize];
+#pragma unroll
+  for (int i = 0; i < kWarpSize; ++i) values[i] = logits[min(first + 32 * i, sampler.vocab_size - 1)];
+#pragma unroll
+  for (int i = 0; i < kWarpSize; ++i) {
+    const bool is_allowed = (__shfl_sync(kAllLanes, own, i) >> lane_index() & 1) != 0;
+    if (!is_allowed && first + 32 * i < sampler.vocab_size && isfinite(values[i]))
+      logits[first + 32 * i] = -1e25F;
+  }
+}
+
+// A thread for each logit row; that of the row before a sequence's drafts does the work.
+__global__ void accept_kernel(const __grid_constant__ Sampler sampler, int num_rows) {
+  const int index = min(blockIdx.x * blockDim.x + threadIdx.x, num_rows - 1);
+  const LogitRow& row = sampler.step.logit_rows[index];
+  const ResolvedSequence sequence = sampler.step.sequences[sampler.step.rows[row.row].sequence];
+  wait_for_predecessor();
+  if (sequence.num_drafts == 0 || sequence.drafts_through(row.row) != 0) return;
+  const int num_staying =
+      accept_draws(sampler.drawn + index, sequence.num_drafts, sampler.step.cursors[sequence.slot]);
+  for (int i = 0; i <= sequence.num_drafts; ++i) {
+    sampler.results[index + i].stays = i < num_staying;
+    if (i < num_staying && row.sampling.has_penalties())
+      ++sampler.token_counts[sequence.slot][sampler.drawn[index + i]];
+  }
+}
+
 // One row's logits, with penalties applied as they are read.
 struct LogitReader {
   __device__ LogitReader(const Sampler& sampler, int index)
       : row(sampler.step.logit_rows[index]),
         place(sampler.step.rows[row.row]),
         slot(sampler.step.sequences[place.sequence].slot),
+        num_drafts(sampler.step.sequences[place.sequence].drafts_through(row.row)),
+        drafts(sampler.step.cursors[slot].drafts),
         vocab_size(sampler.vocab_size),
         logits(sampler.logits[index]),
         counts(row.target == kSample && row.sampling.has_penalties() ? sampler.token_counts[slot] : nullptr) {
   }
 
+  __device__ float penalised(int token, float logit, TokenCount count) const {
+    for (int i = 0; i < num_drafts; ++i) count += drafts[i] == token;
+    return penalise(logit, count, row.sampling);
+  }
+
   __device__ float at(int token) const {
-    return counts != nullptr ? penalise(logits[token], counts[token], row.sampling) : logits[token];
+    return counts != nullptr ? penalised(token, logits[token], counts[token]) : logits[token];
   }
 
   // Calls visit(token, logit) for this lane's share of a group.
@@ -47,13 +90,15 @@ struct LogitReader {
     for (int i = 0; i < kLaneTokens; ++i) {
       if (first_token(group) + i >= vocab_size) continue;
       visit(first_token(group) + i,
-            counts != nullptr ? penalise(values[i], own_counts[i], row.sampling) : values[i]);
+            counts != nullptr ? penalised(first_token(group) + i, values[i], own_counts[i]) : values[i]);
     }
   }
 
   LogitRow row;
   ResolvedRow place;
   int slot;
+  int num_drafts;  // before the token to be drawn
+  const TokenId* drafts;
   int vocab_size;
   const float* logits;
   TokenCount* counts;
@@ -204,6 +249,7 @@ __device__ TokenId draw(const LogitReader& reader, const float* group_largest, i
 }
 
 __global__ void __launch_bounds__(kRowThreads) draw_kernel(const __grid_constant__ Sampler sampler) {
+  release_successor();
   const LogitReader reader(sampler, blockIdx.x);
   const LogitRow& row = reader.row;
   const float* group_largest = sampler.group_largest[blockIdx.x];
@@ -244,8 +290,15 @@ __global__ void __launch_bounds__(kRowThreads) draw_kernel(const __grid_constant
   result.is_finite = is_finite;
   if (row.num_top_logprobs >= 0) result.logprob = own_logit - sampler.log_sums[blockIdx.x];
   if (row.target != kSample) return;
-  sampler.step.cursors[reader.slot].last_sampled = token;
-  if (reader.counts != nullptr) ++reader.counts[token];
+  SlotCursor& cursor = sampler.step.cursors[reader.slot];
+  if (sampler.draft_depth >= 0) {
+    cursor.drafts[sampler.draft_depth] = token;
+  } else if (sampler.step.sequences[reader.place.sequence].num_drafts > 0) {
+    sampler.drawn[blockIdx.x] = token;
+  } else {
+    cursor.last_sampled = token;
+    if (reader.counts != nullptr) ++reader.counts[token];
+  }
 }
 
 }  // namespace
@@ -262,6 +315,17 @@ void reset_history(const Gpu& gpu, const Sampler& sampler, const HistoryReset& r
 
 void apply_biases(const Gpu& gpu, const Sampler& sampler, int num_rows) {
   launch<bias_kernel>(gpu, {.grid = dim3(num_rows), .threads = 256, .overlaps = false}, sampler);
+}
+
+void apply_masks(const Gpu& gpu, const Sampler& sampler, const int32_t* rows, const uint32_t* words,
+                 int num_masks) {
+  constexpr int kThreads = 128;
+  const dim3 grid(ceil_div(sampler.vocab_size, 32 * kThreads), num_masks);
+  launch<mask_kernel>(gpu, {.grid = grid, .threads = kThreads, .overlaps = false}, sampler, rows, words);
+}
+
+void accept_drafts(const Gpu& gpu, const Sampler& sampler, int num_rows) {
+  launch<accept_kernel>(gpu, {dim3(ceil_div(num_rows, kWarpSize)), kWarpSize}, sampler, num_rows);
 }
 
 void draw_tokens(const Gpu& gpu, const Sampler& sampler, int num_rows) {

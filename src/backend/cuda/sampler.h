@@ -13,10 +13,12 @@ constexpr int kMostTokenGroups = 4096;
 struct Sampler {
   DeviceStep step;
   int vocab_size = 0;
+  int draft_depth = -1;
   Rows<float> logits;
   Rows<float> group_largest;      // [logit row, group]; NaN where the group holds a logit that is not finite
   Rows<TokenCount> token_counts;  // [slot, token]
   float* log_sums = nullptr;      // [logit row]
+  TokenId* drawn = nullptr;       // [logit row]
   // In pinned host memory. Applying a bias leaves the logit that it changed in its place.
   LogitBias* biases = nullptr;
   TokenResult* results = nullptr;
@@ -27,9 +29,13 @@ struct Sampler {
 // `tokens` is in pinned host memory.
 void reset_history(const Gpu& gpu, const Sampler& sampler, const HistoryReset& reset, const TokenId* tokens);
 
-// These run in this order. The first two are needed only if some row wants them.
+// These run in this order. All but draw_tokens are needed only if some row wants them.
 void find_top_logprobs(const Gpu& gpu, const Sampler& sampler, int num_rows);
 void apply_biases(const Gpu& gpu, const Sampler& sampler, int num_rows);
+// `rows` and `words` are those of TokenMasks, in pinned host memory.
+void apply_masks(const Gpu& gpu, const Sampler& sampler, const int32_t* rows, const uint32_t* words,
+                 int num_masks);
 void draw_tokens(const Gpu& gpu, const Sampler& sampler, int num_rows);
+void accept_drafts(const Gpu& gpu, const Sampler& sampler, int num_rows);
 
 }  // namespace qwick::cuda

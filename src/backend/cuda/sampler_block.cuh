@@ -26,23 +26,8 @@ __device__ inline Ranked warp_best(Ranked own) {
   return Ranked{high} << 32 | low;
 }
 
-// Every thread gets the result.
-template <typename T, typename Reduce>
-__device__ T reduce_block(T own, Reduce reduce_warp) {
-  __shared__ T parts[kRowWarps];
-  own = reduce_warp(own);
-  __syncthreads();
-  if (lane_index() == 0) parts[threadIdx.x / kWarpSize] = own;
-  __syncthreads();
-  return reduce_warp(parts[lane_index()]);
-}
-
 __device__ inline Ranked block_best(Ranked own) {
   return reduce_block(own, [](Ranked value) { return warp_best(value); });
-}
-
-__device__ inline float block_sum(float own) {
-  return reduce_block(own, [](float value) { return lane_sum(value); });
 }
 
 // A lane's share of a group: tokens first_token(group) and on. Rows are padded, so whole loads stay inside

@@ -1,4 +1,4 @@
-#include "backend/cuda/kernel.cuh"
+#include "backend/cuda/embedding.cuh"
 #include "backend/cuda/step.h"
 
 namespace qwick::cuda {
@@ -20,27 +20,22 @@ __global__ void __launch_bounds__(1024)
   }
   for (int i = threadIdx.x; i < plan.counts.sequences; i += blockDim.x) {
     const StepSequence sequence = plan.sequences[i];
-    step.sequences[i] = advance(sequence, step.cursors[sequence.slot]);
+    step.sequences[i] = advance(sequence, plan.draft_depth, step.cursors[sequence.slot]);
   }
   __syncthreads();
   for (int i = threadIdx.x; i < plan.counts.rows; i += blockDim.x) {
     const PlannedRow row = i == threadIdx.x ? first_row : plan.rows[i];
     const ResolvedSequence sequence = step.sequences[row.sequence];
     const int position = sequence.position + i - sequence.first_row;
-    step.rows[i] = {row.token == kLastSampled ? step.cursors[sequence.slot].last_sampled : row.token,
-                    row.sequence, position, step.page_table[sequence.slot][position / kPageTokens]};
+    SlotCursor& cursor = step.cursors[sequence.slot];
+    const TokenId token = cursor.resolve(row.token);
+    if (sequence.drafts_through(i) > 0) cursor.drafts[sequence.drafts_through(i) - 1] = token;
+    step.rows[i] = {token, row.sequence, position, step.page_table[sequence.slot][position / kPageTokens]};
   }
-}
-
-__device__ float4 load_four(const Weights& table, int row, int column) {
-  if (table.format == WeightFormat::kFp8Block) {
-    const uchar4 bits = load_as<uchar4>(table.at(row, 0) + column);
-    return float4{fp8_to_float(bits.x), fp8_to_float(bits.y), fp8_to_float(bits.z), fp8_to_float(bits.w)} *
-           *table.scale_at(row, column / kFp8Block);
+  if (threadIdx.x < plan.num_snapshots) {
+    const StepSnapshot snapshot = step.snapshots[threadIdx.x] = plan.snapshots[threadIdx.x];
+    step.cursors[snapshot.slot] = snapshot_cursor(snapshot, step.sequences[snapshot.sequence]);
   }
-  const uint2 bits = load_as<uint2>(table.at(row, 0) + 2 * column);
-  if (table.format == WeightFormat::kBf16) return unpack_bf16(bits);
-  return {f16_to_float(bits.x), f16_to_float(bits.x >> 16), f16_to_float(bits.y), f16_to_float(bits.y >> 16)};
 }
 
 __global__ void embed_kernel(DeviceStep step, Weights table, Rotations rotations, Rows<float> residual) {
@@ -53,7 +48,7 @@ __global__ void embed_kernel(DeviceStep step, Weights table, Rotations rotations
   for (int pair = threadIdx.x; pair < rotations.turns.stride; pair += blockDim.x) {
     float2 turn;
     sincosf(static_cast<float>(row.position) * rotations.frequencies[pair], &turn.y, &turn.x);
-    rotations.turns[index][pair] = turn;
+    rotations.turns[index][pair] = {turn.x * rotations.scale, turn.y * rotations.scale};
   }
 }
 

@@ -55,6 +55,8 @@ constexpr int kChunkTokens = 64;
 struct ScanChunk {
   int32_t sequence = 0;
   int32_t first_token = 0;  // within the sequence's rows
+  int32_t num_tokens = 0;
+  int32_t snapshot_slot = -1;  // that gets the state at its end, if any
 };
 
 // These arrays never move, so recorded graphs can name them. None changes during the step's operations.
@@ -68,6 +70,7 @@ struct DeviceStep {
   SplitRow* split_rows = nullptr;
   ScanChunk* chunks = nullptr;
   int32_t* first_chunks = nullptr;  // of each long sequence
+  StepSnapshot* snapshots = nullptr;
   SlotCursor* cursors = nullptr;
   Rows<int32_t> page_table;  // [slot, index]
 };
@@ -76,6 +79,7 @@ struct DeviceStep {
 struct StepShape {
   StepCounts counts;
   int long_tiles = 0;
+  int snapshots = 0;
   std::vector<int32_t> first_chunks;  // of each long sequence, and then the number of chunks
 
   bool has_long_sequences() const { return first_chunks.size() > 1; }
@@ -91,10 +95,13 @@ struct PinnedPlan {
   static constexpr int kNumCopies = 6;
 
   StepCounts counts;
+  int draft_depth = -1;
   int num_pages = 0;
+  int num_snapshots = 0;
   const StepSequence* sequences = nullptr;
   const PlannedRow* rows = nullptr;
   const PageAssignment* pages = nullptr;
+  const StepSnapshot* snapshots = nullptr;
   Copy copies[kNumCopies];  // lists that go to the card as they are
 };
 
@@ -104,6 +111,7 @@ void resolve_step(const Gpu& gpu, const PinnedPlan& plan, const DeviceStep& step
 // The cosine and sine of each row's angles: [row, rotary_size / 2].
 struct Rotations {
   const float* frequencies = nullptr;
+  float scale = 1;
   Rows<float2> turns;
 };
 

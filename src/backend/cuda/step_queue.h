@@ -12,13 +12,13 @@ namespace qwick::cuda {
 
 class StepQueue {
  public:
-  static constexpr int kDepth = 2;
+  static constexpr int kDepth = 2;  // steps in flight, each with its draft steps
 
   // Takes its device memory from `arena`, which must be zeroed.
   StepQueue(const Gpu& gpu, const ModelConfig& config, const StepLimits& limits, Arena& arena);
 
   void begin(const StepPlan& plan);
-  void end(Rows<float> logits);
+  void end(Rows<float> logits, const TokenMasks& masks);
   std::vector<TokenResult> collect();
 
   const DeviceStep& device() const { return sampler_.step; }
@@ -29,9 +29,15 @@ class StepQueue {
   StepShape covering_shape(int num_rows) const;
 
  private:
-  struct InFlight {
+  struct GrowingBytes {
     PinnedBytes memory;
     size_t capacity = 0;
+
+    std::byte* reserve(size_t bytes);
+  };
+  struct InFlight {
+    GrowingBytes plan;
+    GrowingBytes masks;
     Event done;
     std::span<TokenResult> results;
   };
@@ -44,7 +50,7 @@ class StepQueue {
   AttentionPlanner attention_;
   AttentionPartials partials_;
   Sampler sampler_;
-  std::array<InFlight, kDepth> in_flight_;
+  std::array<InFlight, kDepth*(kMaxDrafts + 1)> in_flight_;
   uint64_t num_ended_ = 0;
   uint64_t num_collected_ = 0;
 
@@ -55,6 +61,7 @@ class StepQueue {
   const TokenId* history_tokens_ = nullptr;
   bool wants_logprobs_ = false;
   bool has_biases_ = false;
+  bool has_drafts_ = false;
 };
 
 }  // namespace qwick::cuda
