@@ -27,6 +27,7 @@ include(cmake/folders.cmake)
 include(cmake/pinned.cmake)
 find_package(PkgConfig REQUIRED)
 find_package(Threads REQUIRED)
+include(cmake/xgrammar.cmake)
 
 # Each folder may use only those before it.
 set(QWICK_FOLDERS base quant checkpoint backend model cache text engine chat server cli)

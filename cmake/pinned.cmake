@@ -1,5 +1,20 @@
 # Libraries of which Debian or Ubuntu may have too old a version. A good enough system copy is preferred.
 
+function(qwick_cache_folder result)
+  set(cache "$ENV{XDG_CACHE_HOME}")
+  if(NOT cache)
+    set(cache "$ENV{HOME}/.cache")
+  endif()
+  set(${result} "${cache}/qwick" PARENT_SCOPE)
+endfunction()
+
+# A Python that has what requirements/build.txt pins.
+function(qwick_build_python result)
+  execute_process(COMMAND ${PROJECT_SOURCE_DIR}/scripts/venv build OUTPUT_VARIABLE python
+                  OUTPUT_STRIP_TRAILING_WHITESPACE COMMAND_ERROR_IS_FATAL ANY)
+  set(${result} ${python} PARENT_SCOPE)
+endfunction()
+
 # Finds `package` at `version` or later. Failing that, it unpacks a conda-forge package, given as
 # PLATFORM/NAME-VERSION-BUILD, outside the source tree, and finds it there.
 function(qwick_find_or_unpack package version conda_package sha256)
@@ -7,16 +22,12 @@ function(qwick_find_or_unpack package version conda_package sha256)
   if(${package}_FOUND)
     return()
   endif()
-  set(cache "$ENV{XDG_CACHE_HOME}")
-  if(NOT cache)
-    set(cache "$ENV{HOME}/.cache")
-  endif()
+  qwick_cache_folder(cache)
   get_filename_component(name ${conda_package} NAME)
-  set(folder "${cache}/qwick/${name}")
+  set(folder "${cache}/${name}")
   if(NOT EXISTS ${folder})
     message(NOTICE "Unpacking ${package} into ${folder}")
-    execute_process(COMMAND ${PROJECT_SOURCE_DIR}/scripts/venv build OUTPUT_VARIABLE python
-                    OUTPUT_STRIP_TRAILING_WHITESPACE COMMAND_ERROR_IS_FATAL ANY)
+    qwick_build_python(python)
     execute_process(COMMAND ${python} ${PROJECT_SOURCE_DIR}/scripts/unpack_conda.py ${folder}
                     ${conda_package} ${sha256} COMMAND_ERROR_IS_FATAL ANY)
   endif()

@@ -1,0 +1,59 @@
+# The target xgrammar, built from the source archive that requirements/xgrammar.txt pins.
+
+set(QWICK_XGRAMMAR_SOURCE "" CACHE PATH "An unpacked copy of xgrammar's source archive, to fetch none")
+
+# Sets `result` to a folder outside the source tree that holds the archive's files.
+function(qwick_unpack_xgrammar result)
+  set(pin ${PROJECT_SOURCE_DIR}/requirements/xgrammar.txt)
+  set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${pin})
+  file(READ ${pin} pin_text)
+  string(REGEX MATCH "==([0-9.]+)" ignored "${pin_text}")
+  set(name xgrammar-${CMAKE_MATCH_1})
+  qwick_cache_folder(cache)
+  set(${result} ${cache}/${name} PARENT_SCOPE)
+  file(LOCK ${cache}/${name}.lock GUARD FUNCTION)
+  if(EXISTS ${cache}/${name})
+    return()
+  endif()
+  message(NOTICE "Unpacking xgrammar into ${cache}/${name}")
+  qwick_build_python(python)
+  # The folder appears only once it is whole. pip checks the hash, and compiles nothing.
+  set(scratch ${cache}/${name}.partial)
+  file(REMOVE_RECURSE ${scratch})
+  execute_process(COMMAND ${python} -m pip download --quiet --disable-pip-version-check --no-deps
+                  --require-hashes --no-build-isolation --no-binary xgrammar -r ${pin} -d ${scratch}
+                  COMMAND_ERROR_IS_FATAL ANY)
+  file(ARCHIVE_EXTRACT INPUT ${scratch}/${name}.tar.gz DESTINATION ${scratch})
+  file(RENAME ${scratch}/${name} ${cache}/${name})
+  file(REMOVE_RECURSE ${scratch})
+endfunction()
+
+function(qwick_add_xgrammar)
+  set(root ${QWICK_XGRAMMAR_SOURCE})
+  if(NOT root)
+    qwick_unpack_xgrammar(root)
+  endif()
+
+  # Each half is one translation unit, since most of a file's time goes on the headers that they share. Only
+  # the half that walks the vocabulary is worth full optimisation.
+  set(matching compiled_grammar earley_parser grammar_compiler grammar_matcher)
+  list(TRANSFORM matching REPLACE ".+" "${root}/cpp/\\0.cc")
+  file(GLOB parsing ${root}/cpp/*.cc ${root}/cpp/converter_ext/*.cc ${root}/cpp/support/*.cc)
+  list(REMOVE_ITEM parsing ${matching})
+  # It has a constant of the same name as another file's.
+  set_source_files_properties(${root}/cpp/converter_ext/minimax_m3.cc PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
+  add_library(xgrammar_parsing OBJECT ${parsing})
+  target_compile_options(xgrammar_parsing PRIVATE -O1)
+  add_library(xgrammar STATIC ${matching} $<TARGET_OBJECTS:xgrammar_parsing>)
+  target_link_libraries(xgrammar PUBLIC Threads::Threads)
+  foreach(target xgrammar xgrammar_parsing)
+    set_target_properties(${target} PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0 EXPORT_COMPILE_COMMANDS OFF
+                          CXX_VISIBILITY_PRESET hidden)
+    target_compile_options(${target} PRIVATE -w)
+    target_compile_definitions(${target} PRIVATE XGRAMMAR_ENABLE_CPPTRACE=0 XGRAMMAR_ENABLE_INTERNAL_CHECK=0)
+    target_include_directories(${target} SYSTEM PUBLIC ${root}/include ${root}/3rdparty/dlpack/include
+                               PRIVATE ${root}/3rdparty/picojson)
+  endforeach()
+endfunction()
+
+qwick_add_xgrammar()
