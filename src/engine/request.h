@@ -31,6 +31,12 @@ struct PromptBoundary {
   Kind kind = kMessage;
 };
 
+enum class Thinking {
+  kOff,       // also for a raw completion, whatever its prompt holds
+  kOpen,      // the prompt has opened the think block
+  kUnopened,  // the model opens it with its first token. Under a grammar it must.
+};
+
 struct Request {
   std::vector<TokenId> prompt;
   // In any order, and several may share a position. They change what is cached, never the reply.
@@ -51,6 +57,14 @@ struct Request {
   // If set, log-probabilities are wanted, with this many of the likeliest tokens beside each.
   std::optional<int> num_top_logprobs;
   std::optional<int> num_top_prompt_logprobs;
+
+  // These need a tokenizer. If the model would end its reply inside the think block with no tool call
+  // pending, it gets </think> in place of the end token, and goes on.
+  Thinking thinking = Thinking::kOff;
+  std::optional<int> thinking_budget;  // </think> comes by this token of the reply, or at once for 0
+  // The JSON of one of xgrammar's structural tags, for all that follows </think>, or for the whole reply if
+  // there is no thinking. Empty for none.
+  std::string grammar;
 };
 
 enum class Finish {
