@@ -5,28 +5,39 @@
 
 namespace qwick {
 
-// Lends the ids in [0, capacity): the one given back last, or else the lowest that was never lent. So no id
-// reaches the most that were ever out at once, and lazily mapped memory beyond that stays untouched.
+// Lends the ids in [0, capacity), each to any number of holders: the one freed last, or else the lowest that
+// was never lent. So no id reaches the most that were ever out at once, and lazily mapped memory beyond that
+// stays untouched.
 class IdPool {
  public:
   explicit IdPool(int capacity) : capacity_(capacity) {}
 
-  int num_free() const { return capacity_ - num_touched_ + static_cast<int>(returned_.size()); }
+  int capacity() const { return capacity_; }
+  int num_used() const { return static_cast<int>(num_holders_.size() - freed_.size()); }
+  int num_free() const { return capacity_ - num_used(); }
 
   // One must be free.
   int32_t take() {
-    if (returned_.empty()) return num_touched_++;
-    const int32_t id = returned_.back();
-    returned_.pop_back();
+    if (freed_.empty()) {
+      num_holders_.push_back(1);
+      return static_cast<int32_t>(num_holders_.size()) - 1;
+    }
+    const int32_t id = freed_.back();
+    freed_.pop_back();
+    share(id);
     return id;
   }
 
-  void give_back(int32_t id) { returned_.push_back(id); }
+  void share(int32_t id) { ++num_holders_[id]; }
+
+  void give_back(int32_t id) {
+    if (--num_holders_[id] == 0) freed_.push_back(id);
+  }
 
  private:
   int capacity_;
-  int32_t num_touched_ = 0;
-  std::vector<int32_t> returned_;
+  std::vector<int32_t> num_holders_;
+  std::vector<int32_t> freed_;
 };
 
 }  // namespace qwick

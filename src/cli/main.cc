@@ -10,6 +10,7 @@
 #include "cli/bench.h"
 #include "cli/chat.h"
 #include "cli/serve.h"
+#include "cli/speculative_config.h"
 
 namespace qwick {
 namespace {
@@ -158,6 +159,27 @@ void add_model_options(CLI::App& command, ModelOptions& options) {
       .add_option("--kv-cache-memory-bytes", engine.kv_cache_memory_bytes,
                   "The KV cache's size, such as 4G, in place of that share")
       ->transform(CLI::AsSizeValue(false).description(""));
+  add_choice(command, "--kv-cache-dtype", engine.kv_format,
+             {{"auto", KvFormat::kBf16},
+              {"bf16", KvFormat::kBf16},
+              {"bfloat16", KvFormat::kBf16},
+              {"fp8", KvFormat::kFp8},
+              {"fp8_e4m3", KvFormat::kFp8}},
+             "FP8 holds twice the tokens, a little less exactly; auto is BF16");
+  command.add_flag("--enable-prefix-caching,!--no-enable-prefix-caching", engine.enable_prefix_caching,
+                   "Resume prompts from what was computed before (default: on)");
+  command
+      .add_option("--prefix-cache-bytes", engine.prefix_cache_bytes,
+                  "Host memory for the prefix cache, such as 8G (default: up to a quarter of what is free)")
+      ->transform(CLI::AsSizeValue(false).description(""));
+  CLI::Option* config = command.add_option_function<std::string>(
+      "--speculative-config",
+      [&engine](const std::string& text) { engine.speculation = parse_speculative_config(text); },
+      "JSON that fixes the method (mtp or ngram) and num_speculative_tokens (default: whatever pays)");
+  command
+      .add_flag_callback(
+          "--no-speculation", [&engine] { engine.speculation = {DraftMethod::kOff}; }, "Draft no tokens")
+      ->excludes(config);
 }
 
 }  // namespace qwick

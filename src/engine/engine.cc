@@ -7,8 +7,9 @@ namespace {
 
 constexpr const char* kShuttingDown = "The engine is shutting down.";
 
-MemoryPlan logged(const MemoryPlan& plan, const Backend& backend, const ModelConfig& config) {
-  log_memory_plan(plan, backend, config);
+MemoryPlan logged(const MemoryPlan& plan, const Backend& backend, const ModelConfig& config,
+                  const ModelTensors& tensors) {
+  log_memory_plan(plan, backend, config, tensors);
   return plan;
 }
 
@@ -18,16 +19,19 @@ Engine::Engine(Backend& backend, const ModelConfig& config, const ModelTensors& 
                const std::function<Vocabulary()>& get_vocabulary, const EngineOptions& options,
                const std::function<void(size_t, size_t)>& on_progress)
     : backend_(backend),
-      max_steps_in_flight_(backend.traits().max_steps_in_flight),
-      plan_(logged(plan_memory(backend, config, tensors, options), backend, config)),
-      decoder_(backend, config, tensors, plan_.limits, plan_.num_pages,
+      max_rounds_in_flight_(backend.traits().max_steps_in_flight),
+      plan_(logged(plan_memory(backend, config, tensors, options), backend, config, tensors)),
+      decoder_(backend, config, tensors, plan_.limits, plan_.cache.num_pages,
                [&, loaded = size_t{0}](size_t bytes) mutable {
                  if (on_progress) on_progress(loaded += bytes, plan_.footprint.weight_bytes);
                }),
       rules_{config.vocab_size, plan_.limits.max_length, get_vocabulary()},
-      scheduler_(plan_.limits, plan_.num_pages) {
+      scheduler_(plan_) {
   // A back end that works on the host's own thread has nothing to prepare.
-  if (max_steps_in_flight_ > 1) warm_up();
+  if (max_rounds_in_flight_ > 1) {
+    warm_up(DraftMethod::kOff);
+    if (plan_.limits.has_mtp_layer) warm_up(DraftMethod::kMtp);
+  }
   thread_ = std::thread([this] { run(); });
 }
 
@@ -74,7 +78,12 @@ void Engine::on_failure(std::function<void(const std::string&)> handler) {
 }
 
 // A device loads a kernel, and records a graph, when a shape first comes. So every size of step comes now.
-void Engine::warm_up() {
+// It has a scheduler of its own, so that nothing is cached or learnt from it.
+void Engine::warm_up(DraftMethod method) {
+  MemoryPlan plan = plan_;
+  plan.speculation = {method, 1};
+  plan.cache.num_host_slots = plan.cache.num_host_pages = 0;
+  Scheduler scheduler(plan);
   const StepLimits& limits = plan_.limits;
   const auto add = [&](int num_tokens, int max_tokens, Request request = {}) {
     for (int i = 0; i < std::min(num_tokens, limits.max_length - 1); ++i) {
@@ -83,24 +92,26 @@ void Engine::warm_up() {
     request.max_tokens = max_tokens;
     request.ignore_eos = true;
     const auto ignore = [](const Output&) {};
-    scheduler_.add(next_id_++, std::make_shared<const Job>(std::move(request), ignore, rules_));
+    scheduler.add(next_id_++, std::make_shared<const Job>(std::move(request), ignore, rules_));
   };
   const auto finish = [&] {
-    while (!scheduler_.is_idle()) run_step(scheduler_, decoder_, backend_, max_steps_in_flight_);
+    while (!scheduler.is_idle()) run_round(scheduler, decoder_, backend_, max_rounds_in_flight_);
   };
 
-  for (int num_tokens = limits.max_rows; num_tokens > 0; num_tokens /= 2) {
-    add(num_tokens, 2, {.sampling = {.temperature = 0}});
+  const bool drafts = method != DraftMethod::kOff;
+  const int fewest_tokens = drafts ? 3 : 2;
+  for (int num_tokens = drafts ? 1 : limits.max_rows; num_tokens > 0; num_tokens /= 2) {
+    add(num_tokens, fewest_tokens, {.sampling = {.temperature = 0}});
     finish();
   }
-  add(kPageTokens, 2,
+  add(kPageTokens, fewest_tokens,
       {.sampling = {.top_k = 20, .top_p = 0.8F, .presence_penalty = 1},
        .logit_biases = {{0, 1}},
        .num_top_logprobs = 1,
        .num_top_prompt_logprobs = 1});
   finish();
   // A quarter of the batch ends at each step.
-  for (int num_left = limits.num_slots, max_tokens = 2; num_left > 0; ++max_tokens) {
+  for (int num_left = plan.max_sequences, max_tokens = fewest_tokens; num_left > 0; ++max_tokens) {
     for (const int goal = num_left * 3 / 4; num_left > goal; --num_left) add(1, max_tokens);
   }
   finish();
@@ -121,11 +132,11 @@ bool Engine::take_commands() {
 void Engine::run() {
   try {
     while (take_commands()) {
-      if (!scheduler_.is_idle()) run_step(scheduler_, decoder_, backend_, max_steps_in_flight_);
+      if (!scheduler_.is_idle()) run_round(scheduler_, decoder_, backend_, max_rounds_in_flight_);
     }
     scheduler_.fail_all(kShuttingDown);
     // The device must be done with the decoder's memory before that goes.
-    while (scheduler_.num_steps_in_flight() > 0) scheduler_.finish_step(backend_.collect_step());
+    while (scheduler_.num_rounds_in_flight() > 0) finish_oldest_step(scheduler_, backend_);
   } catch (const std::exception& error) {
     const std::string message = fmt::format("The engine has failed: {}", error.what());
     std::unique_lock lock(mutex_);

@@ -38,12 +38,12 @@ class Engine {
   void on_failure(std::function<void(const std::string&)> handler);
 
  private:
-  void warm_up();
+  void warm_up(DraftMethod method);
   bool take_commands();
   void run();
 
   Backend& backend_;
-  const int max_steps_in_flight_;
+  const int max_rounds_in_flight_;
   const MemoryPlan plan_;
   Decoder decoder_;
   const ModelRules rules_;

@@ -6,7 +6,7 @@
 
 #include "base/byte_count.h"
 #include "base/error.h"
-#include "cache/cache_space.h"
+#include "base/host_limits.h"
 
 namespace qwick {
 namespace {
@@ -18,6 +18,15 @@ constexpr size_t kMostHeadroomBytes = size_t{1} << 30;
 constexpr int kTypicalLength = 2048;
 // So that a prompt is scored at a fair pace even where there are few slots.
 constexpr int kFewestLogitRows = 64;
+// Beyond this many rows a step is bound by its products, and drafts no longer pay.
+constexpr int kMostPayingRows = 512;
+// One conversation's: after the system block, the question, the last header and the reply.
+constexpr int kFewestSnapshotSlots = 4;
+constexpr int kMostSnapshotSlots = 128;
+constexpr int kMostCachedWindows = 64;
+// The prefix cache's default share of the host is a quarter of what is free, up to these.
+constexpr size_t kMostResidentBytes = size_t{8} << 30;
+constexpr size_t kMostSpilledBytes = size_t{32} << 30;
 constexpr int kFewestChosenRows = 256;
 constexpr int kShortestWindow = 2;
 constexpr int kMostSlots = 1 << 14;
@@ -44,6 +53,7 @@ void check_options(const EngineOptions& options, const ModelConfig& config) {
     }
   };
   check("--max-num-seqs", options.max_num_seqs, 1, kMostSlots);
+  check("num_speculative_tokens", options.speculation.value_or(Speculation()).num_drafts, 1, kMaxDrafts);
   check("--max-num-batched-tokens", options.max_num_batched_tokens, 1, kMostRows);
   if (options.max_num_batched_tokens.value_or(kMostRows) < options.max_num_seqs.value_or(1)) {
     throw Error(
@@ -63,8 +73,14 @@ void check_options(const EngineOptions& options, const ModelConfig& config) {
 class Planner {
  public:
   Planner(const Backend& backend, const ModelConfig& config, const ModelTensors& tensors,
-          const EngineOptions& options)
-      : backend_(backend), config_(config), tensors_(tensors), options_(options), traits_(backend.traits()) {
+          const EngineOptions& options, const Speculation& speculation, bool has_mtp_layer)
+      : backend_(backend),
+        config_(config),
+        tensors_(tensors),
+        options_(options),
+        traits_(backend.traits()),
+        speculation_(speculation),
+        has_mtp_layer_(has_mtp_layer) {
     const DeviceMemory memory = backend.memory();
     budget_ = memory.free_bytes - std::min(kMostHeadroomBytes, memory.free_bytes / 16);
     budget_words_ = fmt::format("{} of {} are free on {}", format_bytes(memory.free_bytes),
@@ -82,31 +98,111 @@ class Planner {
     choose_rows();
     const MemoryPlan smallest = with(options_.max_num_seqs.value_or(1), kShortestWindow, 1);
     check_smallest(smallest);
+    const bool has_state = smallest.footprint.slot_bytes > 0;
+    const bool has_snapshots = has_state && options_.enable_prefix_caching;
+    if (has_snapshots && !options_.max_model_len) {
+      add_snapshot_slots(smallest, kFewestSnapshotSlots, spare_bytes(smallest) / 16);
+    }
 
-    const int most_slots = options_.max_num_seqs.value_or(std::min(traits_.default_num_slots, max_rows_));
-    const int fewest_slots = choose_fewest_slots(smallest, most_slots);
-    const int window = choose_window(fewest_slots);
-    const int num_slots = largest(fewest_slots + 1, most_slots, [&](int count) {
-      const bool shares_with_pages = smallest.footprint.slot_bytes > 0 && !options_.kv_cache_memory_bytes;
+    const int most_sequences = options_.max_num_seqs.value_or(std::min(traits_.default_num_slots, max_rows_));
+    const int fewest_sequences = choose_fewest_sequences(smallest, most_sequences);
+    const int window = choose_window(fewest_sequences);
+    const auto with_typical_pages = [&](int count) {
+      const bool shares_with_pages = has_state && !options_.kv_cache_memory_bytes;
       const int typical_pages = shares_with_pages ? count * pages_for(std::min(window, kTypicalLength)) : 0;
-      return fits(with(count, window, std::max(pages_for(window), typical_pages)));
-    });
+      return with(count, window, std::max(pages_for(window), typical_pages));
+    };
+    const int num_sequences = largest(fewest_sequences + 1, most_sequences,
+                                      [&](int count) { return fits(with_typical_pages(count)); });
 
-    MemoryPlan plan = with(num_slots, window, 0);
-    const size_t kv_bytes = options_.kv_cache_memory_bytes.value_or(budget_ - plan.total_bytes());
-    plan.num_pages = static_cast<int>(std::min({kv_bytes / std::max<size_t>(plan.footprint.page_bytes, 1),
-                                                static_cast<size_t>(num_slots) * (pages_for(window) + 1),
-                                                size_t{std::numeric_limits<int>::max() / kPageTokens}}));
+    const size_t cache_bytes = choose_cache_bytes(smallest);
+    if (const MemoryPlan typical = with_typical_pages(num_sequences); has_snapshots && fits(typical)) {
+      const size_t most_bytes = spare_bytes(typical) / 4;
+      add_snapshot_slots(typical, kMostSnapshotSlots,
+                         traits_.grows_on_demand ? std::min(most_bytes, cache_bytes) : most_bytes);
+    }
+    MemoryPlan plan = with(num_sequences, window, 0);
+    size_caches(plan, cache_bytes);
     return plan;
   }
 
  private:
-  MemoryPlan with(int num_slots, int window, int num_pages) const {
+  MemoryPlan with(int num_sequences, int window, int num_pages) const {
     const StepLimits limits{.max_rows = max_rows_,
-                            .max_logit_rows = std::min(max_rows_, std::max(num_slots, kFewestLogitRows)),
-                            .num_slots = num_slots,
-                            .max_length = window};
-    return {limits, num_pages, decoder_footprint(backend_, config_, tensors_, limits)};
+                            .max_logit_rows = std::min(max_rows_, num_logit_rows(num_sequences)),
+                            .num_slots = num_sequences + num_snapshot_slots_,
+                            .max_length = window,
+                            .kv_format = options_.kv_format,
+                            .has_mtp_layer = has_mtp_layer_};
+    const DecoderFootprint footprint = decoder_footprint(backend_, config_, tensors_, limits);
+    return {limits,
+            num_sequences,
+            {limits.num_slots, num_pages, footprint.slot_bytes, footprint.page_bytes,
+             options_.enable_prefix_caching},
+            speculation_,
+            footprint};
+  }
+
+  int num_logit_rows(int num_sequences) const {
+    const auto [method, num_drafts] = speculation_;
+    const int num_rows = std::max(num_sequences, kFewestLogitRows);
+    if (method == DraftMethod::kOff) return num_rows;
+    const int with_drafts = num_sequences * (num_drafts + 1);
+    return std::max(num_rows,
+                    method == DraftMethod::kAuto ? std::min(with_drafts, kMostPayingRows) : with_drafts);
+  }
+
+  // The plan must fit.
+  size_t spare_bytes(const MemoryPlan& plan) const {
+    return budget_ - (plan.total_bytes() - plan.kv_bytes()) -
+           options_.kv_cache_memory_bytes.value_or(plan.kv_bytes());
+  }
+
+  void add_snapshot_slots(const MemoryPlan& plan, int most_slots, size_t most_bytes) {
+    num_snapshot_slots_ += largest(1, most_slots, [&](int count) {
+      MemoryPlan larger = plan;
+      larger.limits.num_slots += count;
+      larger.footprint = decoder_footprint(backend_, config_, tensors_, larger.limits);
+      return larger.total_bytes() <= plan.total_bytes() + most_bytes;
+    });
+  }
+
+  size_t choose_cache_bytes(const MemoryPlan& smallest) const {
+    if (!options_.enable_prefix_caching) return 0;
+    if (traits_.has_own_memory) {
+      const size_t free_bytes = host_memory().free_bytes;
+      if (options_.prefix_cache_bytes.value_or(0) > free_bytes) {
+        throw Error("--prefix-cache-bytes is {}, but the host has only {} free.",
+                    format_bytes(options_.prefix_cache_bytes.value_or(0)), format_bytes(free_bytes));
+      }
+      return options_.prefix_cache_bytes.value_or(std::min(free_bytes / 4, kMostSpilledBytes));
+    }
+    const size_t spare = budget_ - smallest.total_bytes();
+    return std::min(options_.prefix_cache_bytes.value_or(std::min(spare / 4, kMostResidentBytes)), spare);
+  }
+
+  void size_caches(MemoryPlan& plan, size_t cache_bytes) const {
+    CacheSizes& cache = plan.cache;
+    const auto count = [](size_t bytes, size_t bytes_of_each) {
+      return std::min<size_t>(bytes / std::max<size_t>(bytes_of_each, 1),
+                              std::numeric_limits<int>::max() / kPageTokens);
+    };
+    // Pages that no number of sequences could fill are of use only to the prefix cache.
+    const size_t window_pages = pages_for(plan.limits.max_length) + 1;
+    size_t useful_pages = plan.max_sequences * window_pages;
+    if (traits_.grows_on_demand) {
+      cache.max_idle_bytes = cache_bytes;
+      useful_pages += count(cache_bytes, cache.page_bytes);
+    } else if (cache.keeps_prefixes) {
+      useful_pages += kMostCachedWindows * window_pages;
+    }
+    const size_t kv_bytes = options_.kv_cache_memory_bytes.value_or(budget_ - plan.total_bytes());
+    cache.num_pages = static_cast<int>(std::min(count(kv_bytes, cache.page_bytes), useful_pages));
+    if (!traits_.has_own_memory) return;
+    if (cache.slot_bytes > 0)
+      cache.num_host_slots = static_cast<int>(count(cache_bytes / 3, cache.slot_bytes));
+    cache.num_host_pages =
+        static_cast<int>(count(cache_bytes - cache.num_host_slots * cache.slot_bytes, cache.page_bytes));
   }
 
   bool fits(const MemoryPlan& plan) const {
@@ -138,32 +234,33 @@ class Planner {
       throw Error("--kv-cache-memory-bytes is {}, but one page of {} tokens takes {} bytes.", kv_bytes,
                   kPageTokens, footprint.page_bytes);
     }
-    const int num_slots = largest(1, smallest.limits.num_slots,
-                                  [&](int count) { return fits(with(count, kShortestWindow, 1)); });
+    const int num_slots =
+        largest(1, smallest.max_sequences, [&](int count) { return fits(with(count, kShortestWindow, 1)); });
     throw Error(
         "Not enough memory: the weights take {}, scratch for {} tokens a step {}, the state of {} sequences "
         "{} "
         "and the KV cache at least {}, but only {} can be used ({}).{}",
         format_bytes(footprint.weight_bytes), max_rows_, format_bytes(footprint.scratch_bytes),
-        smallest.limits.num_slots, format_bytes(smallest.state_bytes()), format_bytes(kv_bytes),
+        smallest.max_sequences, format_bytes(smallest.state_bytes()), format_bytes(kv_bytes),
         format_bytes(budget_), budget_words_,
         num_slots > 0 ? fmt::format(" Set --max-num-seqs below {}, or leave it out.", num_slots + 1) : "");
   }
 
   // A window that nobody asked for leaves the slots an eighth of the memory, so that requests can still share
   // a step on a small card.
-  int choose_fewest_slots(const MemoryPlan& smallest, int most_slots) const {
-    if (options_.max_num_seqs || options_.max_model_len) return smallest.limits.num_slots;
+  int choose_fewest_sequences(const MemoryPlan& smallest, int most_sequences) const {
+    if (options_.max_num_seqs || options_.max_model_len) return smallest.max_sequences;
     const size_t allowance = smallest.total_bytes() + (budget_ - smallest.total_bytes()) / 8;
-    return largest(2, most_slots, [&](int count) {
+    return largest(2, most_sequences, [&](int count) {
       const MemoryPlan plan = with(count, kShortestWindow, 1);
       return fits(plan) && plan.total_bytes() <= allowance;
     });
   }
 
-  int choose_window(int num_slots) const {
-    const int longest = largest(kShortestWindow, config_.max_positions,
-                                [&](int window) { return fits(with(num_slots, window, pages_for(window))); });
+  int choose_window(int num_sequences) const {
+    const int longest = largest(kShortestWindow, config_.max_positions, [&](int window) {
+      return fits(with(num_sequences, window, pages_for(window)));
+    });
     const int window = options_.max_model_len.value_or(longest);
     if (window > config_.max_positions) {
       throw Error(
@@ -184,31 +281,86 @@ class Planner {
   const ModelTensors& tensors_;
   const EngineOptions& options_;
   const BackendTraits traits_;
+  const Speculation speculation_;
+  const bool has_mtp_layer_;
   size_t budget_ = 0;
   std::string budget_words_;  // where the budget comes from
   int max_rows_ = 0;
+  int num_snapshot_slots_ = 0;  // beyond one for each sequence
 };
+
+std::string describe_cache(const MemoryPlan& plan, const BackendTraits& traits) {
+  const CacheSizes& cache = plan.cache;
+  if (!cache.keeps_prefixes) return "off";
+  std::string text = traits.grows_on_demand ? "up to " + format_bytes(cache.max_idle_bytes)
+                                            : "whatever memory running sequences leave";
+  if (cache.slot_bytes > 0) {
+    text += fmt::format(", with snapshots of {} in {} slots and any idle ones",
+                        format_bytes(cache.slot_bytes), cache.num_slots - plan.max_sequences);
+  }
+  const size_t host_bytes = cache.num_host_slots * cache.slot_bytes + cache.num_host_pages * cache.page_bytes;
+  if (host_bytes > 0) text += fmt::format("; it spills to up to {} on the host", format_bytes(host_bytes));
+  return text;
+}
+
+std::string describe_speculation(const MemoryPlan& plan, const ModelTensors& tensors) {
+  const auto [method, num_drafts] = plan.speculation;
+  if (method == DraftMethod::kOff) return "off";
+  if (method == DraftMethod::kMtp) return fmt::format("{} drafts from the MTP head", num_drafts);
+  if (method == DraftMethod::kCopy) return fmt::format("{} drafts copied from the context", num_drafts);
+  if (plan.limits.has_mtp_layer) return "drafts from the MTP head and from the context, where they pay";
+  return fmt::format("drafts copied from the context, where they pay ({})",
+                     tensors.mtp ? "the MTP layer does not fit" : "the checkpoint has no MTP weights");
+}
+
+bool has_kv_scales(const ModelTensors& tensors) {
+  return std::ranges::any_of(tensors.layers, [](const LayerTensors& layer) {
+    const auto* attention = std::get_if<AttentionTensors>(&layer.mixer);
+    return attention != nullptr && attention->key_scale;
+  });
+}
 
 }  // namespace
 
 MemoryPlan plan_memory(const Backend& backend, const ModelConfig& config, const ModelTensors& tensors,
                        const EngineOptions& options) {
   check_options(options, config);
-  return Planner(backend, config, tensors, options).plan();
+  Speculation speculation = options.speculation.value_or(Speculation());
+  if (speculation.method == DraftMethod::kMtp && !tensors.mtp) speculation = {};
+  const auto plan = [&](bool has_mtp_layer) {
+    return Planner(backend, config, tensors, options, speculation, has_mtp_layer).plan();
+  };
+  if (speculation.method == DraftMethod::kAuto && tensors.mtp) {
+    try {
+      return plan(true);
+    } catch (const Error&) {
+      // Nobody asked for the MTP layer, so it gives way to what they did ask for.
+      return plan(false);
+    }
+  }
+  return plan(speculation.method == DraftMethod::kMtp);
 }
 
-void log_memory_plan(const MemoryPlan& plan, const Backend& backend, const ModelConfig& config) {
+void log_memory_plan(const MemoryPlan& plan, const Backend& backend, const ModelConfig& config,
+                     const ModelTensors& tensors) {
   const BackendTraits traits = backend.traits();
   const StepLimits& limits = plan.limits;
   spdlog::info("Device: {}, {} free", traits.description, format_bytes(backend.memory().free_bytes));
   spdlog::info(
       "Window: {} tokens{}; up to {} sequences and {} tokens a step", limits.max_length,
       limits.max_length < config.max_positions ? fmt::format(" of the model's {}", config.max_positions) : "",
-      limits.num_slots, limits.max_rows);
+      plan.max_sequences, limits.max_rows);
   spdlog::info("Memory: weights {}, scratch {}, recurrent state {}, KV cache {} for {} tokens{}",
                format_bytes(plan.footprint.weight_bytes), format_bytes(plan.footprint.scratch_bytes),
-               format_bytes(plan.state_bytes()), format_bytes(plan.kv_bytes()), plan.num_pages * kPageTokens,
+               format_bytes(plan.state_bytes()), format_bytes(plan.kv_bytes()),
+               plan.cache.num_pages * kPageTokens,
                traits.grows_on_demand ? " (state and cache are taken only as they are used)" : "");
+  if (limits.kv_format == KvFormat::kFp8) {
+    spdlog::info("KV cache: FP8, {}", has_kv_scales(tensors) ? "with the checkpoint's scales"
+                                                             : "unscaled, as the checkpoint has no scales");
+  }
+  spdlog::info("Prefix cache: {}", describe_cache(plan, traits));
+  spdlog::info("Speculation: {}", describe_speculation(plan, tensors));
 }
 
 }  // namespace qwick

@@ -4,26 +4,35 @@
 
 #include <optional>
 
+#include "cache/prefix_cache.h"
+#include "engine/speculator.h"
 #include "model/decoder.h"
 
 namespace qwick {
 
-// Each has the meaning of vLLM's flag of the same name. What is left unset is chosen to fit the device.
+// Those named as vLLM's flags have their meaning. What is left unset is chosen to fit the device.
 struct EngineOptions {
   std::optional<int> max_model_len;
   std::optional<int> max_num_seqs;
   std::optional<int> max_num_batched_tokens;
   std::optional<double> gpu_memory_utilization;  // of the device's total memory
   std::optional<size_t> kv_cache_memory_bytes;   // overrides gpu_memory_utilization
+  KvFormat kv_format = KvFormat::kBf16;
+  bool enable_prefix_caching = true;
+  // The host memory that the prefix cache may hold: on a CPU all that it has, and on a GPU what it spills to.
+  std::optional<size_t> prefix_cache_bytes;
+  std::optional<Speculation> speculation;  // whatever pays, by default
 };
 
 struct MemoryPlan {
   StepLimits limits;
-  int num_pages = 0;
+  int max_sequences = 0;  // that run at once; the slots that they leave hold snapshots
+  CacheSizes cache;
+  Speculation speculation;
   DecoderFootprint footprint;
 
   size_t state_bytes() const { return limits.num_slots * footprint.slot_bytes; }
-  size_t kv_bytes() const { return num_pages * footprint.page_bytes; }
+  size_t kv_bytes() const { return cache.num_pages * footprint.page_bytes; }
   size_t total_bytes() const {
     return footprint.weight_bytes + footprint.scratch_bytes + state_bytes() + kv_bytes();
   }
@@ -34,6 +43,7 @@ MemoryPlan plan_memory(const Backend& backend, const ModelConfig& config, const 
                        const EngineOptions& options);
 
 // Says what was chosen and how memory is spent.
-void log_memory_plan(const MemoryPlan& plan, const Backend& backend, const ModelConfig& config);
+void log_memory_plan(const MemoryPlan& plan, const Backend& backend, const ModelConfig& config,
+                     const ModelTensors& tensors);
 
 }  // namespace qwick

@@ -81,6 +81,7 @@ Finish Reply::finish_at(TokenId token) const {
 
 void Reply::send(Output output) {
   output.choice = choice_;
+  output.savings = savings_;
   if (output.finish != Finish::kCancelled && output.finish != Finish::kError) {
     output.prompt_logprobs = std::exchange(scores_, {});
     if (detokenizer_ && output.finish != Finish::kNone) output.text += detokenizer_->finish();

@@ -48,6 +48,8 @@ class Reply {
   const std::vector<TokenId>& tokens() const { return tokens_; }
   // How many of the prompt's tokens, from the second on, are to be scored.
   int num_scores() const;
+  // Goes out with each output.
+  Savings& savings() { return savings_; }
 
   // Takes the prompt's scores in order, and then sampled tokens. After the end, all are dropped.
   void add(const TokenResult& result);
@@ -65,6 +67,7 @@ class Reply {
   std::vector<TokenResult> scores_;  // until the first output
   int num_scored_ = 0;
   std::vector<TokenId> tokens_;
+  Savings savings_;
   bool has_ended_ = false;
 };
 

@@ -62,6 +62,9 @@ void check_request(const Request& request, int vocab_size, int max_length) {
     throw PromptTooLong(request.prompt.size(), max_length);
   }
   for (const TokenId token : request.prompt) check_token("The prompt", token, vocab_size);
+  for (const PromptBoundary& boundary : request.boundaries) {
+    check_range("Each boundary", boundary.position, 0, static_cast<int>(request.prompt.size()));
+  }
   check_range("n", request.num_choices, 1, kMaxChoices);
   check_sampling(request.sampling);
   check_biases(request.logit_biases, vocab_size);

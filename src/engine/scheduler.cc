@@ -1,49 +1,44 @@
 #include "engine/scheduler.h"
 
+#include <spdlog/spdlog.h>
+
 #include <algorithm>
+#include <chrono>
 
 namespace qwick {
+namespace {
 
-struct Scheduler::Sequence {
-  RequestId id = 0;
-  Reply reply;
+// Fewer tokens than this are computed twice sooner than waited for.
+constexpr int kFewestAwaitedTokens = 64;
 
-  int32_t slot = 0;
-  int length = 0;            // tokens in the slot once the steps in flight have run
-  bool is_decoding = false;  // it has sampled in this slot
-  int num_steps = 0;         // in flight that name it
-  int num_scores = 0;        // planned so far, in any slot
-  int num_samples = 0;       // likewise, so the reply may not have the last yet
-  int num_rows = 0;          // in the step being planned
+// A few steps' work, which is what an edit far back may cost.
+int snapshot_interval(const StepLimits& limits) { return std::clamp(4 * limits.max_rows, 256, 8192); }
 
-  int prompt_size() const { return static_cast<int>(reply.prompt().size()); }
-  bool is_scoring() const { return num_scores < reply.num_scores(); }
+double steady_seconds() {
+  return std::chrono::duration<double>(std::chrono::steady_clock::now().time_since_epoch()).count();
+}
 
-  // The rows between here and its next sample or, if it only scores, its last score.
-  int num_rows_left() const {
-    const int max_tokens = reply.job().max_tokens;
-    if (reply.has_ended()) return 0;
-    if (max_tokens == 0) return reply.num_scores() - length;
-    return num_samples < max_tokens ? prompt_size() + num_samples - length : 0;
-  }
+void insert_in_order(auto& sequences, std::unique_ptr<Sequence> sequence) {
+  const auto next = std::ranges::upper_bound(sequences, sequence->rank(), {}, &Sequence::rank);
+  sequences.insert(next, std::move(sequence));
+}
 
-  TokenId token_at(int position) const {
-    if (position < prompt_size()) return reply.prompt()[position];
-    const size_t index = position - prompt_size();
-    return index < reply.tokens().size() ? reply.tokens()[index] : kLastSampled;
-  }
-};
+}  // namespace
 
-Scheduler::Scheduler(const StepLimits& limits, int num_pages)
-    : limits_(limits), space_(limits.num_slots, num_pages) {}
-
-Scheduler::~Scheduler() = default;
+Scheduler::Scheduler(const MemoryPlan& plan, std::function<double()> clock)
+    : limits_(plan.limits),
+      max_sequences_(plan.max_sequences),
+      clock_(clock ? std::move(clock) : steady_seconds),
+      cache_(plan.cache),
+      speculator_(plan.speculation, plan.limits.has_mtp_layer),
+      writer_(plan.limits, cache_) {}
 
 void Scheduler::add(RequestId id, const std::shared_ptr<const Job>& job) {
   for (int choice = 0; choice < job->request.num_choices; ++choice) {
     Reply reply(job, choice);
     if (!reply.has_ended()) waiting_.push_back(std::make_unique<Sequence>(Sequence{id, std::move(reply)}));
   }
+  may_admit_ = true;
 }
 
 void Scheduler::cancel(RequestId id, std::optional<int> choice) {
@@ -60,6 +55,7 @@ void Scheduler::cancel(RequestId id, std::optional<int> choice) {
   const auto [first, last] = end_in(waiting_);
   const auto has_ended = [](const auto& sequence) { return sequence->reply.has_ended(); };
   waiting_.erase(std::remove_if(first, last, has_ended), last);
+  may_admit_ = true;
 }
 
 void Scheduler::fail_all(const std::string& message) {
@@ -69,43 +65,46 @@ void Scheduler::fail_all(const std::string& message) {
   release_ended();
 }
 
-const StepPlan* Scheduler::plan_step() {
-  if (!reserve_pages()) return nullptr;
-  admit();
+std::span<const StepPlan> Scheduler::plan_round() {
+  if (!reserve_pages()) return {};
+  if (std::exchange(may_admit_, false)) admit();
+  Round round;
+  if (!choose_drafts(round.shape)) return {};
   share_rows();
 
-  plan_.sequences.clear();
-  plan_.tokens.clear();
-  plan_.pages.clear();
-  plan_.logit_rows.clear();
-  plan_.biases.clear();
-  plan_.history_resets.clear();
-  plan_.history_tokens.clear();
-  StepInFlight step;
-  step.sequences.reserve(running_.size());
-  step.logit_rows.reserve(running_.size());
-  for (const auto& sequence : running_) plan_rows(*sequence, step);
-  if (step.sequences.empty()) return nullptr;
-  steps_.push_back(std::move(step));
-  return &plan_;
+  writer_.begin(round.shape.num_mtp_steps);
+  round.members.reserve(running_.size());
+  for (const auto& sequence : running_) writer_.add(*sequence, round);
+  if (round.members.empty()) return {};
+  round.start_seconds = clock_();
+  rounds_.push_back(std::move(round));
+  return writer_.end();
 }
 
-void Scheduler::finish_step(std::span<const TokenResult> results) {
-  const StepInFlight& step = steps_.front();
-  for (size_t i = 0; i < results.size(); ++i) step.logit_rows[i]->reply.add(results[i]);
-  for (Sequence* sequence : step.sequences) --sequence->num_steps;
-  steps_.pop_front();
+bool Scheduler::finish_step(std::span<const TokenResult> results) {
+  Round& round = rounds_.front();
+  if (round.num_finished_steps++ < round.shape.num_mtp_steps) return false;
+  const double now = clock_();
+  const double seconds = now - std::max(round.start_seconds, std::exchange(last_finish_seconds_, now));
+  int num_accepted = 0;
+  for (const Round::Member& member : round.members) {
+    num_accepted += finish_member(member, results.first(member.num_logit_rows));
+    results = results.subspan(member.num_logit_rows);
+  }
+  speculator_.record_round(round.shape, num_accepted, seconds);
+  rounds_.pop_front();
   release_ended();
+  return true;
 }
 
-// Gives each reply room for its next row. Pages cannot be taken from a step in flight, so a shortage first
-// lets that step finish, which may itself free some.
+// Gives each reply room for its next row. A sequence cannot be preempted while a round names it, so a
+// shortage first lets that round finish, which may itself free some pages.
 bool Scheduler::reserve_pages() {
   for (size_t i = 0; i < running_.size();) {
-    const Sequence& sequence = *running_[i];
-    if (space_.grow(sequence.slot, sequence.length + sequence.num_rows_left())) {
+    Sequence& sequence = *running_[i];
+    if (cache_.grow(sequence.seat.lease, sequence.seat.length + sequence.num_rows_left())) {
       ++i;
-    } else if (steps_.empty()) {
+    } else if (rounds_.empty()) {
       preempt_youngest();
     } else {
       return false;
@@ -115,51 +114,133 @@ bool Scheduler::reserve_pages() {
 }
 
 void Scheduler::preempt_youngest() {
-  Sequence& sequence = *running_.back();
-  space_.close(sequence.slot);
-  sequence.length = 0;
-  sequence.is_decoding = false;
-  waiting_.push_front(std::move(running_.back()));
+  running_.back()->seat.lease.is_proven = true;
+  release(*running_.back());
+  insert_in_order(waiting_, std::move(running_.back()));
   running_.pop_back();
 }
 
+// Those that wait for another's prefix keep their places in the batch, and let later ones pass.
 void Scheduler::admit() {
-  while (!waiting_.empty()) {
-    Sequence& sequence = *waiting_.front();
+  for (int i = 0; i < std::ssize(waiting_) && std::ssize(running_) + i < max_sequences_;) {
+    Sequence& sequence = *waiting_[i];
+    const Lookup lookup = cache_.look_up(sequence.reusable_tokens());
+    // A conversation's next turn parts from the last reply, and nothing will come that way again.
+    int fork = lookup.is_next_turn ? 0 : lookup.num_matched;
+    if (cache_.keeps_prefixes() && follows_another(sequence, lookup.length, fork)) {
+      ++i;
+      continue;
+    }
     // A spare page for each that runs, or the newcomer would be preempted as soon as one of them grew.
-    const std::optional<int32_t> slot =
-        space_.open(sequence.num_rows_left(), static_cast<int>(running_.size()));
-    if (!slot) return;
-    sequence.slot = *slot;
-    running_.push_back(std::move(waiting_.front()));
-    waiting_.pop_front();
+    if (!cache_.has_room(lookup, sequence.num_rows_left(), static_cast<int>(running_.size()))) return;
+    start(sequence, lookup, fork);
+    insert_in_order(running_, std::move(waiting_[i]));
+    waiting_.erase(waiting_.begin() + i);
   }
 }
 
-// Each reply gets its row. Half of what is left goes to the oldest prompt, so that none starves, and the rest
-// to the shortest first, so that a short one never waits for a long one.
+// Whether a running sequence is about to cache much more of this one's tokens, which it is asked to do if it
+// still can. Raises `fork` to where the two part.
+bool Scheduler::follows_another(const Sequence& sequence, int resume_length, int& fork) {
+  const std::span<const TokenId> tokens = sequence.reusable_tokens();
+  const int shortest = resume_length + kFewestAwaitedTokens;
+  if (std::ssize(tokens) < shortest) return false;
+  for (const auto& leader : running_) {
+    Seat& seat = leader->seat;
+    if (leader->reply.has_ended() || (seat.is_decoding && seat.points.empty())) continue;
+    const int length = common_length(tokens, leader->context().first(leader->context_size() - 1));
+    if (length < shortest) continue;
+    fork = std::max(fork, length);
+    if (length > (cache_.has_state() ? seat.length : seat.checked_length)) add_fork(seat.points, 0, length);
+    const auto is_useful = [&](const SnapshotPoint& point) {
+      return point.position >= shortest && point.position <= length;
+    };
+    if (std::ranges::any_of(seat.points, is_useful)) return true;
+  }
+  return false;
+}
+
+void Scheduler::start(Sequence& sequence, const Lookup& lookup, int fork) {
+  const Request& request = sequence.reply.job().request;
+  const bool is_new = std::exchange(sequence.is_new, false);
+  if (is_new) sequence.reply.savings().cached_tokens = lookup.length;
+  if (is_new && sequence.reply.choice() == 0 && !sequence.is_scoring()) {
+    if (const std::string cause = explain_miss(request, lookup, cache_); !cause.empty()) {
+      spdlog::info("Prefix cache: a prompt of {} tokens resumes at {}, as {}", request.prompt.size(),
+                   lookup.length, cause);
+    }
+  }
+
+  Seat& seat = sequence.seat;
+  seat.lease = cache_.open(sequence.context(), lookup, sequence.num_rows_left(), is_new);
+  seat.length = seat.checked_length = seat.confirmed_length = lookup.length;
+  if (!cache_.keeps_prefixes()) return;
+  seat.points =
+      snapshot_points(request, seat.length, sequence.context_size() - 1, snapshot_interval(limits_));
+  if (is_new) add_fork(seat.points, seat.length, fork);
+}
+
+// Gives each reply its rows. Returns false if the round is better planned after the one in flight.
+bool Scheduler::choose_drafts(RoundShape& shape) {
+  const auto decodes = [](const auto& sequence) {
+    return sequence->seat.is_decoding && sequence->num_rows_left() > 0;
+  };
+  shape.num_replies = static_cast<int>(std::ranges::count_if(running_, decodes));
+  shape.has_prompts = std::ranges::any_of(running_, [](const auto& sequence) {
+    return !sequence->seat.is_decoding && sequence->num_rows_left() > 0;
+  });
+  const int num_running = static_cast<int>(running_.size());
+  const int spare_rows = std::min((limits_.max_rows - num_running) / (shape.has_prompts ? 2 : 1),
+                                  limits_.max_logit_rows - num_running);
+  const int most_drafts = std::min(kMaxDrafts, spare_rows / std::max(shape.num_replies, 1));
+
+  bool knows_tokens = true;
+  candidates_.clear();
+  for (const auto& sequence : running_) {
+    if (!decodes(sequence)) continue;
+    candidates_.push_back(
+        {&sequence->draft_history, std::min(most_drafts, sequence->num_rows_allowed() - 1)});
+    knows_tokens = knows_tokens && sequence->seat.num_rounds == 0;
+  }
+  if (!speculator_.choose(candidates_, knows_tokens, shape.has_prompts)) return false;
+
+  auto candidate = candidates_.begin();
+  for (const auto& sequence : running_) {
+    Seat& seat = sequence->seat;
+    seat.num_rows = 0;
+    if (!decodes(sequence)) continue;
+    seat.drafts = (candidate++)->drafts;
+    if (!cache_.grow(seat.lease, seat.length + 1 + seat.drafts.count)) seat.drafts = {};
+    seat.num_rows = 1 + seat.drafts.count;
+    shape.num_drafts += seat.drafts.count;
+    shape.num_mtp_steps = std::max(shape.num_mtp_steps, seat.drafts.num_mtp_steps());
+  }
+  return true;
+}
+
+// Half of what the replies leave goes to the oldest prompt, so that none starves, and the rest to the
+// shortest first, so that a short one never waits for a long one. Each prompt has one logit row of its own.
 void Scheduler::share_rows() {
   int rows = limits_.max_rows;
   int logit_rows = limits_.max_logit_rows;
   std::vector<Sequence*> prompts;
   for (const auto& sequence : running_) {
-    sequence->num_rows = sequence->is_decoding ? sequence->num_rows_left() : 0;
-    rows -= sequence->num_rows;
-    logit_rows -= sequence->num_rows;
-    if (sequence->num_rows < sequence->num_rows_left()) prompts.push_back(sequence.get());
+    rows -= sequence->seat.num_rows;
+    logit_rows -= sequence->seat.num_rows;
+    if (!sequence->seat.is_decoding && sequence->num_rows_left() > 0) prompts.push_back(sequence.get());
   }
   if (prompts.empty()) return;
+  logit_rows -= static_cast<int>(prompts.size());
 
   const auto grant = [&](Sequence& sequence, int most_rows, int most_logit_rows) {
-    const int wanted = sequence.num_rows_left() - sequence.num_rows;
-    int count = std::min(wanted, most_rows);
-    if (sequence.is_scoring()) {
-      count = std::min(count, most_logit_rows);
-      logit_rows -= count;
-    } else if (count > 0 && count == wanted) {  // its last row samples
-      most_logit_rows > 0 ? --logit_rows : --count;
+    int& num_rows = sequence.seat.num_rows;
+    int count = std::min(sequence.num_rows_left() - num_rows, most_rows);
+    if (sequence.is_scoring() && count > 0) {
+      const int num_own = num_rows == 0 ? 1 : 0;
+      count = std::min(count, most_logit_rows + num_own);
+      logit_rows -= count - num_own;
     }
-    sequence.num_rows += count;
+    num_rows += count;
     rows -= count;
   };
   grant(*prompts.front(), ceil_div(rows, 2), ceil_div(logit_rows, 2));
@@ -167,75 +248,62 @@ void Scheduler::share_rows() {
   for (Sequence* sequence : prompts) grant(*sequence, rows, logit_rows);
 }
 
-void Scheduler::plan_rows(Sequence& sequence, StepInFlight& step) {
-  if (sequence.num_rows == 0) return;
-  const Job& job = sequence.reply.job();
-  bool samples = job.max_tokens > 0 && sequence.num_rows == sequence.num_rows_left();
-  if (samples && !sequence.is_decoding && job.request.sampling.has_penalties()) {
-    // A step brings a bounded amount of history, so this one's last row may have to wait for the next.
-    const auto num_history = std::ssize(plan_.history_tokens) + sequence.length + sequence.num_rows;
-    if (num_history > int64_t{limits_.max_length} + limits_.max_rows) {
-      samples = false;
-      if (--sequence.num_rows == 0) return;
-    }
+// Returns how many of its drafts stayed.
+int Scheduler::finish_member(const Round::Member& member, std::span<const TokenResult> results) {
+  Sequence& sequence = *member.sequence;
+  Seat& seat = sequence.seat;
+  const int num_drafts = member.drafts.count;
+  const auto num_rejected = static_cast<int>(std::ranges::count(results, 0, &TokenResult::stays));
+  const int num_accepted = num_drafts - num_rejected;
+  for (int i = 0; i < std::ssize(results) - num_rejected; ++i) {
+    if (i < num_accepted) ++sequence.reply.savings().accepted_drafts;
+    if (i == num_accepted) sequence.reply.savings().rejected_drafts += num_rejected;
+    if (results[i].is_finite == 0) seat.is_finite = false;
+    if (!member.is_only_checked || !seat.is_finite) sequence.reply.add(results[i]);
   }
+  --seat.num_rounds;
+  seat.length -= num_rejected;
+  seat.checked_length += member.num_rows - num_rejected;
 
-  const int begin = sequence.length;
-  const int end = begin + sequence.num_rows;
-  const auto first_row = static_cast<int32_t>(plan_.tokens.size());
-  plan_.sequences.push_back({.slot = sequence.slot,
-                             .first_row = first_row,
-                             .num_rows = sequence.num_rows,
-                             .starts = begin == 0 ? 1 : 0,
-                             .confirmed_length = begin,
-                             .max_length = end});
-  for (int position = begin; position < end; ++position) plan_.tokens.push_back(sequence.token_at(position));
-  for (int index = pages_for(begin); index < pages_for(end); ++index) {
-    plan_.pages.push_back({sequence.slot, index, space_.pages(sequence.slot)[index]});
+  if (sequence.update_context() && !sequence.reply.has_ended()) {
+    speculator_.record_tokens(sequence.draft_history, sequence.context());
   }
-  for (; sequence.is_scoring() && sequence.num_scores < end; ++sequence.num_scores) {
-    plan_.logit_rows.push_back({.row = first_row + sequence.num_scores - begin,
-                                .target = sequence.token_at(sequence.num_scores + 1),
-                                .num_top_logprobs = job.request.num_top_prompt_logprobs.value_or(0)});
-    step.logit_rows.push_back(&sequence);
+  if (member.drafts.num_mtp_steps() > 0) {
+    speculator_.record_mtp_drafts(sequence.draft_history, num_drafts, num_accepted);
   }
-  if (samples) plan_sample(sequence, step);
-  sequence.length = end;
-  ++sequence.num_steps;
-  step.sequences.push_back(&sequence);
+  if (seat.is_finite) keep_snapshots(sequence);
+  return num_accepted;
 }
 
-// Samples from the row that was planned last.
-void Scheduler::plan_sample(Sequence& sequence, StepInFlight& step) {
-  const Reply& reply = sequence.reply;
-  const Request& request = reply.job().request;
-  if (!sequence.is_decoding && request.sampling.has_penalties()) {
-    std::vector<TokenId>& history = plan_.history_tokens;
-    plan_.history_resets.push_back({.slot = sequence.slot,
-                                    .first_token = static_cast<int32_t>(history.size()),
-                                    .num_prompt_tokens = sequence.prompt_size(),
-                                    .num_output_tokens = sequence.num_samples});
-    history.insert(history.end(), reply.prompt().begin(), reply.prompt().end());
-    history.insert(history.end(), reply.tokens().begin(), reply.tokens().end());
+void Scheduler::keep_snapshots(Sequence& sequence) {
+  Seat& seat = sequence.seat;
+  const auto end = std::ranges::upper_bound(seat.points, seat.checked_length, {}, &SnapshotPoint::position);
+  for (const SnapshotPoint& point : std::span(seat.points.begin(), end)) {
+    if (point.slot != kNoSlot || !cache_.has_state()) {
+      cache_.keep(seat.lease, sequence.context().first(point.position), point.kind, point.slot);
+    }
+    may_admit_ = true;
   }
+  seat.points.erase(seat.points.begin(), end);
+}
 
-  LogitRow row{.row = static_cast<int32_t>(plan_.tokens.size()) - 1,
-               .num_top_logprobs = request.num_top_logprobs.value_or(-1),
-               .first_bias = static_cast<int32_t>(plan_.biases.size()),
-               .num_biases = static_cast<int32_t>(request.logit_biases.size()),
-               .sampling = request.sampling};
-  row.sampling.seed = random_bits(request.sampling.seed, reply.choice());
-  plan_.logit_rows.push_back(row);
-  plan_.biases.insert(plan_.biases.end(), request.logit_biases.begin(), request.logit_biases.end());
-  step.logit_rows.push_back(&sequence);
-  sequence.is_decoding = true;
-  ++sequence.num_samples;
+// The slot may have run past the reply's end, by drafts or by a round that was planned before the end was
+// seen. Whoever resumes it takes it back.
+void Scheduler::release(Sequence& sequence) {
+  Seat& seat = sequence.seat;
+  for (const SnapshotPoint& point : seat.points) {
+    if (point.slot != kNoSlot) cache_.give_back(point.slot);
+  }
+  const int length = std::max(seat.confirmed_length, std::min(seat.length, sequence.context_size() - 1));
+  cache_.close(seat.lease, sequence.context().first(seat.is_finite ? length : 0));
+  seat = {};
+  may_admit_ = true;
 }
 
 void Scheduler::release_ended() {
   std::erase_if(running_, [&](const auto& sequence) {
-    if (!sequence->reply.has_ended() || sequence->num_steps > 0) return false;
-    space_.close(sequence->slot);
+    if (!sequence->reply.has_ended() || sequence->seat.num_rounds > 0) return false;
+    release(*sequence);
     return true;
   });
 }

@@ -2,61 +2,67 @@
 
 #include <deque>
 #include <memory>
-#include <span>
 
-#include "backend/backend.h"
-#include "cache/cache_space.h"
-#include "engine/reply.h"
+#include "engine/memory_plan.h"
+#include "engine/round.h"
 
 namespace qwick {
 
-// Decides what each step computes, and hands the results to the replies. It calls no back end.
+// Decides what each round computes, and hands the results to the replies. It calls no back end.
 //
-// Sequences start in the order of their arrival, once there is a slot and pages for their whole prompt. When
-// a reply needs a page and there is none, the youngest sequence gives up its own and is computed again later.
+// Sequences start in the order of their arrival, once there is a slot and pages for their whole prompt, from
+// the longest prefix that the cache has. One whose prefix another is computing waits for that. When a reply
+// needs a page and there is none, the youngest sequence leaves its own to the cache and goes on later.
 class Scheduler {
  public:
-  // The pages must hold one sequence of limits.max_length, and each slot must have a row and a logit row.
-  Scheduler(const StepLimits& limits, int num_pages);
-  ~Scheduler();
+  // The pages must hold one sequence of the longest length, and each sequence must have a slot, a row and a
+  // logit row. Rounds are timed by `clock`, in seconds, which is the steady one by default.
+  explicit Scheduler(const MemoryPlan& plan, std::function<double()> clock = {});
 
   // Ids must rise.
   void add(RequestId id, const std::shared_ptr<const Job>& job);
   void cancel(RequestId id, std::optional<int> choice = {});
   void fail_all(const std::string& message);
 
-  // Plans a step to follow those in flight, of which there may be one. Returns null if there is nothing to do
-  // before that one finishes. The plan lasts until the next call.
-  const StepPlan* plan_step();
-  // Takes the results of the oldest step in flight.
-  void finish_step(std::span<const TokenResult> results);
+  // Plans a round to follow those in flight, of which there may be one: its draft steps, and then its main
+  // one. Returns none if there is nothing to do before that round finishes. They last until the next call.
+  std::span<const StepPlan> plan_round();
+  // Takes the results of the oldest step in flight, at any time after it was planned. Returns whether it was
+  // the last of its round.
+  bool finish_step(std::span<const TokenResult> results);
 
-  int num_steps_in_flight() const { return static_cast<int>(steps_.size()); }
+  int num_rounds_in_flight() const { return static_cast<int>(rounds_.size()); }
   bool is_idle() const { return running_.empty() && waiting_.empty(); }
-  const CacheSpace& space() const { return space_; }
+  PrefixCache& cache() { return cache_; }
 
  private:
-  struct Sequence;
-  struct StepInFlight {
-    std::vector<Sequence*> sequences;
-    std::vector<Sequence*> logit_rows;
-  };
-
   bool reserve_pages();
   void preempt_youngest();
   void admit();
+  bool follows_another(const Sequence& sequence, int resume_length, int& fork);
+  void start(Sequence& sequence, const Lookup& lookup, int fork);
+  bool choose_drafts(RoundShape& shape);
   void share_rows();
-  void plan_rows(Sequence& sequence, StepInFlight& step);
-  void plan_sample(Sequence& sequence, StepInFlight& step);
+
+  int finish_member(const Round::Member& member, std::span<const TokenResult> results);
+  void keep_snapshots(Sequence& sequence);
+  void release(Sequence& sequence);
   void release_ended();
 
   StepLimits limits_;
-  CacheSpace space_;
-  // Both are in the order of arrival, and all that run are older than all that wait.
+  int max_sequences_;
+  std::function<double()> clock_;
+  PrefixCache cache_;
+  Speculator speculator_;
+  RoundWriter writer_;
+
+  // Both are in the order of arrival.
   std::vector<std::unique_ptr<Sequence>> running_;
   std::deque<std::unique_ptr<Sequence>> waiting_;
-  std::deque<StepInFlight> steps_;
-  StepPlan plan_;
+  bool may_admit_ = false;  // something has changed since those that wait were last looked at
+  std::deque<Round> rounds_;
+  double last_finish_seconds_ = 0;
+  std::vector<DraftCandidate> candidates_;
 };
 
 }  // namespace qwick

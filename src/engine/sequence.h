@@ -1,0 +1,72 @@
+#pragma once
+
+#include "engine/reply.h"
+#include "engine/snapshot_points.h"
+#include "engine/speculator.h"
+
+namespace qwick {
+
+// Where a sequence stands in its slot. All of it is lost when the sequence is preempted.
+struct Seat {
+  Lease lease;
+  int num_assigned_pages = 0;  // that the back end has been told of
+
+  int length = 0;            // once the rounds in flight have run, if all their drafts stay
+  int checked_length = 0;    // after the rounds that have finished
+  int confirmed_length = 0;  // the slot cannot go back further
+  bool has_begun = false;    // a round has named it
+  bool is_decoding = false;  // it has sampled
+  bool is_finite = true;     // as far as it has been checked
+  int num_rounds = 0;        // in flight that name it
+
+  std::vector<SnapshotPoint> points;  // not yet in the cache
+
+  // In the round being planned.
+  int num_rows = 0;
+  Drafts drafts;
+};
+
+// One choice of a request, as the scheduler sees it.
+struct Sequence {
+  RequestId id = 0;
+  Reply reply;
+  std::vector<TokenId>
+      grown_context;  // empty until the reply has a token, so that choices share their prompt
+  DraftHistory draft_history;
+  int num_scores = 0;  // planned so far, in any slot
+  bool is_new = true;  // it has never had a slot
+  Seat seat;
+
+  std::pair<RequestId, int> rank() const { return {id, reply.choice()}; }
+  int prompt_size() const { return static_cast<int>(reply.prompt().size()); }
+  bool is_scoring() const { return num_scores < reply.num_scores(); }
+
+  // The tokens that the host has seen.
+  std::span<const TokenId> context() const { return grown_context.empty() ? reply.prompt() : grown_context; }
+  int context_size() const { return static_cast<int>(context().size()); }
+
+  // Returns whether the reply had new tokens.
+  bool update_context() {
+    const std::span<const TokenId> fresh = std::span(reply.tokens()).subspan(context_size() - prompt_size());
+    if (fresh.empty()) return false;
+    if (grown_context.empty()) grown_context = reply.prompt();
+    grown_context.insert(grown_context.end(), fresh.begin(), fresh.end());
+    return true;
+  }
+
+  // The tokens that a cache may spare it: those whose logits it does not need.
+  std::span<const TokenId> reusable_tokens() const {
+    return context().first(is_scoring() ? num_scores : context_size() - 1);
+  }
+
+  // The rows that it can still use. The last token of all is never computed.
+  int num_rows_allowed() const { return prompt_size() + reply.job().max_tokens - 1 - seat.length; }
+
+  // The rows between here and its next sample or, if it only scores, its last score.
+  int num_rows_left() const {
+    if (reply.has_ended()) return 0;
+    return std::min(seat.is_decoding ? 1 : context_size() - seat.length, num_rows_allowed());
+  }
+};
+
+}  // namespace qwick
