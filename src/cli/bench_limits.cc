@@ -49,8 +49,9 @@ double MachineLimits::experts_reached(int num_tokens) const {
 }
 
 double MachineLimits::decode_seconds(int num_sequences, double context_tokens) const {
-  const double token_bytes =
-      num_attention_layers_ * static_cast<double>(kv_page_bytes(config_.attention)) / kPageTokens;
+  const double token_bytes = num_attention_layers_ *
+                             static_cast<double>(kv_page_bytes(config_.attention, KvFormat::kBf16)) /
+                             kPageTokens;
   const double sequence_bytes = context_tokens * token_bytes + num_state_values_ * sizeof(float);
   return step_seconds(num_sequences, num_sequences, num_sequences * context_tokens,
                       num_sequences * sequence_bytes);

@@ -50,8 +50,8 @@ int Reply::num_scores() const {
   return job_->request.num_top_prompt_logprobs ? static_cast<int>(prompt().size()) - 1 : 0;
 }
 
-void Reply::add(const TokenResult& result) {
-  if (has_ended_) return;
+bool Reply::add(const TokenResult& result) {
+  if (has_ended_) return true;
   if (result.is_finite == 0) {
     end(Finish::kError, "The model's logits for this request held a NaN or an infinity.");
   } else if (num_scored_ < num_scores()) {
@@ -65,6 +65,7 @@ void Reply::add(const TokenResult& result) {
     }
     send(std::move(output));
   }
+  return true;
 }
 
 void Reply::end(Finish finish, std::string detail) {

@@ -51,8 +51,9 @@ class Reply {
   // Goes out with each output.
   Savings& savings() { return savings_; }
 
-  // Takes the prompt's scores in order, and then sampled tokens. After the end, all are dropped.
-  void add(const TokenResult& result);
+  // Takes the prompt's scores in order, and then sampled tokens. After the end, all are dropped. Returns
+  // false if the reply goes on from another token than the one drawn.
+  bool add(const TokenResult& result);
   // Does nothing after the end.
   void end(Finish finish, std::string detail = {});
 

@@ -173,7 +173,7 @@ void Scheduler::start(Sequence& sequence, const Lookup& lookup, int fork) {
 
   Seat& seat = sequence.seat;
   seat.lease = cache_.open(sequence.context(), lookup, sequence.num_rows_left(), is_new);
-  seat.length = seat.checked_length = seat.confirmed_length = lookup.length;
+  seat.go_back_to(lookup.length);
   if (!cache_.keeps_prefixes()) return;
   seat.points =
       snapshot_points(request, seat.length, sequence.context_size() - 1, snapshot_interval(limits_));
@@ -208,6 +208,7 @@ bool Scheduler::choose_drafts(RoundShape& shape) {
   for (const auto& sequence : running_) {
     Seat& seat = sequence->seat;
     seat.num_rows = 0;
+    seat.drafts = {};
     if (!decodes(sequence)) continue;
     seat.drafts = (candidate++)->drafts;
     if (!cache_.grow(seat.lease, seat.length + 1 + seat.drafts.count)) seat.drafts = {};
@@ -255,11 +256,11 @@ int Scheduler::finish_member(const Round::Member& member, std::span<const TokenR
   const int num_drafts = member.drafts.count;
   const auto num_rejected = static_cast<int>(std::ranges::count(results, 0, &TokenResult::stays));
   const int num_accepted = num_drafts - num_rejected;
-  for (int i = 0; i < std::ssize(results) - num_rejected; ++i) {
+  for (int i = 0; i < std::ssize(results) - num_rejected && !seat.is_astray; ++i) {
     if (i < num_accepted) ++sequence.reply.savings().accepted_drafts;
     if (i == num_accepted) sequence.reply.savings().rejected_drafts += num_rejected;
     if (results[i].is_finite == 0) seat.is_finite = false;
-    if (!member.is_only_checked || !seat.is_finite) sequence.reply.add(results[i]);
+    if (!member.is_only_checked || !seat.is_finite) seat.is_astray = !sequence.reply.add(results[i]);
   }
   --seat.num_rounds;
   seat.length -= num_rejected;
@@ -272,6 +273,7 @@ int Scheduler::finish_member(const Round::Member& member, std::span<const TokenR
     speculator_.record_mtp_drafts(sequence.draft_history, num_drafts, num_accepted);
   }
   if (seat.is_finite) keep_snapshots(sequence);
+  if (seat.is_astray && seat.num_rounds == 0) seat.go_back_to(sequence.context_size() - 1);
   return num_accepted;
 }
 

@@ -14,9 +14,10 @@ struct Seat {
   int length = 0;            // once the rounds in flight have run, if all their drafts stay
   int checked_length = 0;    // after the rounds that have finished
   int confirmed_length = 0;  // the slot cannot go back further
-  bool has_begun = false;    // a round has named it
+  bool has_begun = false;    // the slot goes on from where it stands
   bool is_decoding = false;  // it has sampled
   bool is_finite = true;     // as far as it has been checked
+  bool is_astray = false;    // the reply replaced a token that the rounds in flight go on from
   int num_rounds = 0;        // in flight that name it
 
   std::vector<SnapshotPoint> points;  // not yet in the cache
@@ -24,6 +25,12 @@ struct Seat {
   // In the round being planned.
   int num_rows = 0;
   Drafts drafts;
+
+  // The tokens from there on are computed as a prompt's are. No round in flight may name it.
+  void go_back_to(int position) {
+    length = checked_length = confirmed_length = position;
+    has_begun = is_decoding = is_astray = false;
+  }
 };
 
 // One choice of a request, as the scheduler sees it.
@@ -64,7 +71,7 @@ struct Sequence {
 
   // The rows between here and its next sample or, if it only scores, its last score.
   int num_rows_left() const {
-    if (reply.has_ended()) return 0;
+    if (reply.has_ended() || seat.is_astray) return 0;
     return std::min(seat.is_decoding ? 1 : context_size() - seat.length, num_rows_allowed());
   }
 };
