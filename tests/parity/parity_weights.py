@@ -60,7 +60,7 @@ def empty_model(config: Config, device: str) -> Any:
 
 
 def empty_mtp_model(config: Config, device: str) -> Any:
-    """transformers has no MTP layer. Its tensors `mtp.*` fit `model.*` of a model with one attention layer."""
+    """transformers has no MTP layer, but `mtp.*` fits `model.*` of a model with one attention layer."""
     config = with_first_layers(config, 1)
     text_part(config)["layer_types"] = ["full_attention"]
     model = empty_model(config, device)

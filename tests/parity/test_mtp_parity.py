@@ -1,4 +1,4 @@
-"""The MTP layer against a reference in torch, and against the outputs recorded when the tiny one was trained."""
+"""The MTP layer against a reference in torch, and against the outputs of the code that trained one."""
 
 import json
 
@@ -20,6 +20,7 @@ CASES = {
     ),
 }
 FAULTY_CASE = "qwen3_5-tied-fp8-head"
+STORIES = (TINY.parent / "drafts.jsonl").read_text().splitlines()
 
 
 def compare_case(case, work):
@@ -74,11 +75,10 @@ def test_each_fault_breaks_the_drafts(tmp_path):
     assert [name for name, ratio in ratios.items() if not ratio > 2] == []
 
 
-@pytest.mark.parametrize(
-    "line", (TINY.parent / "drafts.jsonl").read_text().splitlines(), ids=lambda _: "story"
-)
-def test_tiny_model_gives_the_recorded_drafts(line, tmp_path):
-    story = json.loads(line)
+# Each case opens the device anew, which is slow on a GPU.
+@pytest.mark.parametrize("index", range(1 if DEVICE == "cuda" else len(STORIES)))
+def test_tiny_model_gives_the_recorded_drafts(index, tmp_path):
+    story = json.loads(STORIES[index])
     config = read_config(TINY)
     speculation = one_draft_everywhere(len(story["ids"]))
     tokens = torch.tensor(story["ids"] + [0] * (MAX_DRAFTS + 1))

@@ -140,7 +140,7 @@ def test_random_checkpoints_have_the_published_tensors(name):
     with_mtp = any(key[0].startswith("mtp.") for key in listed)
     written = Counter(
         (
-            re.sub(r"experts\.\d+", "experts.{E}", re.sub(r"layers\.\d+", "layers.{N}", spec.name)),
+            re.sub(r"experts\.\d+", "experts.{E}", re.sub(r"(?<!mtp\.)layers\.\d+", "layers.{N}", spec.name)),
             spec.shape,
             spec.dtype == FP8,
         )
