@@ -3,6 +3,10 @@ add_executable(decoder_bench decoder_bench.cc)
 target_compile_options(decoder_bench PRIVATE -O1)
 target_link_libraries(decoder_bench PRIVATE qwick_model CLI11::CLI11)
 
+add_executable(accuracy_bench accuracy_bench.cc)
+target_compile_options(accuracy_bench PRIVATE -O1)
+target_link_libraries(accuracy_bench PRIVATE qwick_model qwick_text CLI11::CLI11)
+
 if(QWICK_CUDA)
   find_package(CUDAToolkit REQUIRED)
   add_library(kernel_trace MODULE kernel_trace.cc)

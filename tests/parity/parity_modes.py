@@ -68,6 +68,17 @@ def _alone(turns: list[Turn]) -> list[Step]:
     return [[turn] for turn in turns]
 
 
+def _prefill(context: int) -> list[int]:
+    return [min(LONG_CHUNK, context - done) for done in range(0, context, LONG_CHUNK)]
+
+
+def one_long_sequence(context: int, num_decoded: int) -> Workload:
+    sequence = Sequence(0, context + num_decoded, num_decoded)
+    return Workload(
+        [sequence], {"long context": _alone(_turns(0, sequence, _prefill(context) + [1] * num_decoded))}
+    )
+
+
 def make_workload(context: int) -> Workload:
     """The modes, with `context` tokens before the compared ones in the last."""
     first = Sequence(0, SHORT_LENGTH, SHORT_LENGTH)
@@ -82,7 +93,6 @@ def make_workload(context: int) -> Workload:
     ]
     mixed = [[lanes[0][i], *([lanes[2][i - 2]] if i >= 2 else []), lanes[1][i]] for i in range(len(lanes[0]))]
 
-    prefill = [min(LONG_CHUNK, context - done) for done in range(0, context, LONG_CHUNK)]
     return Workload(
         [first, second, long],
         {
@@ -90,6 +100,6 @@ def make_workload(context: int) -> Workload:
             "chunked": _alone(_turns(1, first, list(ODD_CHUNKS))),
             "token by token": _alone(_turns(2, first, [1] * SHORT_LENGTH)),
             "mixed batch": mixed,
-            "long context": _alone(_turns(1, long, [*prefill, 23, *[1] * 20, 5])),
+            "long context": _alone(_turns(1, long, [*_prefill(context), 23, *[1] * 20, 5])),
         },
     )
