@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from typing import Any
 
 import pytest
+from support.apis import API_NAMES, Api
 from support.server import Server
 
 
@@ -18,4 +19,15 @@ def server() -> Iterator[Server]:
 def client(server: Server) -> Iterator[Any]:
     """The `openai` client for `server`."""
     with server.client() as opened:
+        yield opened
+
+
+@pytest.fixture(
+    scope="session",
+    params=[(name, streams) for name in API_NAMES for streams in (False, True)],
+    ids=lambda way: way[0] + ("-streamed" if way[1] else ""),
+)
+def api(server: Server, request: pytest.FixtureRequest) -> Iterator[Api]:
+    """Each chat API of `server`, whole and streamed."""
+    with Api(server, *request.param) as opened:
         yield opened

@@ -85,12 +85,9 @@ std::string read_fenced_lines() {
 class Chat {
  public:
   Chat(const ServedModel& model, const ChatOptions& options, bool is_interactive)
-      : model_(model),
-        template_(model.require_chat_template()),
-        options_(options),
-        is_interactive_(is_interactive) {
-    if (options.thinks)
-      conversation_.template_kwargs = fmt::format(R"({{"enable_thinking": {}}})", *options.thinks);
+      : model_(model), options_(options), is_interactive_(is_interactive) {
+    model.require_chat_template();
+    conversation_.thinks = options.thinks;
     clear();
   }
 
@@ -104,17 +101,15 @@ class Chat {
   void answer(std::string text) {
     Conversation extended = conversation_;
     extended.messages.push_back({Role::kUser, std::move(text)});
-    extended.messages.push_back(generate(template_.render(extended)));
+    extended.messages.push_back(generate(model_.render(extended)));
     conversation_ = std::move(extended);
   }
 
  private:
-  Message generate(Prompt prompt) {
-    Request request{.prompt = std::move(prompt.tokens),
-                    .max_tokens = options_.max_tokens,
-                    .sampling = model_.default_sampling(),
-                    .seed = options_.seed};
-    request.sampling.temperature = options_.temperature.value_or(request.sampling.temperature);
+  Message generate(const Prompt& prompt) {
+    Request request = model_.make_request(prompt, options_.temperature);
+    request.max_tokens = options_.max_tokens;
+    request.seed = options_.seed;
     InterruptCatcher interrupts;
     const auto queue = std::make_shared<OutputQueue>();
     const RequestId id =
@@ -159,7 +154,6 @@ class Chat {
   }
 
   const ServedModel& model_;
-  const ChatTemplate& template_;
   const ChatOptions& options_;
   const bool is_interactive_;
   Conversation conversation_;

@@ -5,6 +5,7 @@
 #include <future>
 
 #include "base/progress_bar.h"
+#include "chat/generation_defaults.h"
 #include "checkpoint/find_model.h"
 
 namespace qwick {
@@ -25,6 +26,17 @@ std::filesystem::path find_folder(const ModelOptions& options, std::string& name
   }
 }
 
+Sampling read_checkpoint_sampling(const std::filesystem::path& folder) {
+  const SamplingDefaults given = read_sampling_defaults(folder);
+  Sampling sampling;
+  sampling.temperature = given.temperature.value_or(sampling.temperature);
+  sampling.top_k = given.top_k.value_or(sampling.top_k);
+  sampling.top_p = given.top_p.value_or(sampling.top_p);
+  sampling.min_p = given.min_p.value_or(sampling.min_p);
+  sampling.repetition_penalty = given.repetition_penalty.value_or(sampling.repetition_penalty);
+  return sampling;
+}
+
 }  // namespace
 
 // The device comes first, so that a GPU that cannot be used is reported before a long download.
@@ -33,7 +45,7 @@ LoadedModel::LoadedModel(const ModelOptions& options)
       name_(options.model.value_or(std::string(kDefaultModel))),
       checkpoint_(find_folder(options, name_), options.load_format) {
   const ModelConfig& config = checkpoint_.config();
-  served_.sampling_defaults = read_sampling_defaults(checkpoint_.folder());
+  served_.raw_sampling = read_checkpoint_sampling(checkpoint_.folder());
   spdlog::info("Model: {} ({}{}), from {}", name_, config.model_type,
                options.load_format == LoadFormat::kDummy ? ", random weights" : "",
                checkpoint_.folder().string());
@@ -61,10 +73,15 @@ LoadedModel::LoadedModel(const ModelOptions& options)
   served_.vocab_size = config.vocab_size;
   served_.tokenizer = tokenizer_ ? &*tokenizer_ : nullptr;
   served_.chat_template = chat_template_ ? &*chat_template_ : nullptr;
-  const Sampling sampling = served_.default_sampling();
-  spdlog::info("Default sampling: temperature {}, top_k {}, top_p {}, min_p {}, repetition_penalty {}",
-               sampling.temperature, sampling.top_k, sampling.top_p, sampling.min_p,
-               sampling.repetition_penalty);
+  served_.default_template_kwargs = options.default_template_kwargs;
+  served_.thinking_budget = options.thinking_budget;
+  const Sampling& sampling = served_.raw_sampling;
+  spdlog::info(
+      "Sampling of raw completions: temperature {}, top_k {}, top_p {}, min_p {}, repetition_penalty {}",
+      sampling.temperature, sampling.top_k, sampling.top_p, sampling.min_p, sampling.repetition_penalty);
+  if (!chat_template_) return;
+  served_.chat_sampling = ChatSampling(config, chat_template_->family(), sampling);
+  spdlog::info("Sampling of chats, {}", served_.chat_sampling.describe());
 }
 
 Vocabulary LoadedModel::load_vocabulary() {

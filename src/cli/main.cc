@@ -11,6 +11,8 @@
 #include "cli/chat.h"
 #include "cli/serve.h"
 #include "cli/speculative_config.h"
+#include "server/api_error.h"
+#include "server/field.h"
 
 namespace qwick {
 namespace {
@@ -41,9 +43,29 @@ std::string unquoted(const std::string& piece) {
   return quote == std::string::npos ? piece : piece.substr(quote + 1, piece.rfind('"') - quote - 1);
 }
 
+std::string check_template_kwargs(const std::string& text) {
+  try {
+    const Field kwargs = Field::parse(text);
+    return kwargs["messages"] || kwargs["tools"] ? "must not name messages or tools" : "";
+  } catch (const ApiError&) {
+    return R"(must be a JSON object, such as '{"enable_thinking": false}')";
+  }
+}
+
+void add_thinking_options(CLI::App& command, ModelOptions& options) {
+  command
+      .add_option("--default-chat-template-kwargs", options.default_template_kwargs,
+                  "Template variables, as a JSON object, for requests that do not set them")
+      ->check(check_template_kwargs);
+  command
+      .add_option("--reasoning-budget", options.thinking_budget,
+                  "The most tokens of thinking, for requests that set no budget")
+      ->check(CLI::Range(0, std::numeric_limits<int>::max()).description(""));
+}
+
 void add_serve_command(CLI::App& app) {
   const auto options = std::make_shared<ServeOptions>();
-  CLI::App& command = *app.add_subcommand("serve", "Serve a model over OpenAI's HTTP API");
+  CLI::App& command = *app.add_subcommand("serve", "Serve a model over OpenAI's and Anthropic's HTTP APIs");
   command.add_option("--host", options->host, "The address to listen on")->capture_default_str();
   command.add_option("--port", options->port, "The port; 0 takes a free one")
       ->check(CLI::Range(0, 65535))
@@ -60,6 +82,7 @@ void add_serve_command(CLI::App& app) {
            "Origins whose web pages may call the server")
       ->delimiter(',')
       ->transform(unquoted);
+  add_thinking_options(command, options->model);
   add_model_options(command, options->model);
   command.callback([options] { serve(*options); });
 }
@@ -75,6 +98,7 @@ void add_chat_command(CLI::App& app) {
       ->check(CLI::Range(0.0, 100.0));
   command.add_option("--max-tokens", options->max_tokens, "The longest reply")->check(positive());
   command.add_option("--seed", options->seed, "Makes replies repeatable");
+  add_thinking_options(command, options->model);
   add_model_options(command, options->model);
   command.callback([options] { chat(*options); });
 }

@@ -23,6 +23,8 @@ struct ModelOptions {
   std::vector<std::string> served_names;  // none for the name that it was loaded by
   LoadFormat load_format = LoadFormat::kSafetensors;
   bool skips_tokenizer = false;
+  std::string default_template_kwargs;  // the text of a JSON object, or empty
+  std::optional<int> thinking_budget;
   DeviceOptions device;
   EngineOptions engine;
 };

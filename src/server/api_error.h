@@ -7,6 +7,10 @@
 
 namespace qwick {
 
+enum class ErrorShape { kOpenAi, kAnthropic };
+
+constexpr std::string_view kTooLongCode = "context_length_exceeded";
+
 // Why one request is not served.
 class ApiError : public std::runtime_error {
  public:
@@ -23,8 +27,7 @@ class ApiError : public std::runtime_error {
   const std::string& field() const { return field_; }
   const std::string& code() const { return code_; }
 
-  // In OpenAI's shape.
-  HttpResponse response() const;
+  HttpResponse response(ErrorShape shape = ErrorShape::kOpenAi) const;
 
  private:
   int status_;

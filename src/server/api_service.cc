@@ -12,14 +12,15 @@ namespace qwick {
 namespace {
 
 constexpr std::string_view kHealthPath = "/health";
+constexpr std::string_view kRootPath = "/";  // Claude Code probes it
 constexpr std::string_view kModelsPath = "/v1/models";
 constexpr std::string_view kOneModelPath = "/v1/models/";
 
 // The message may quote the request, so the log gets only the field or the code.
-void refuse(std::string_view route, const ApiError& error, HttpReply& reply) {
+void refuse(std::string_view route, ErrorShape shape, const ApiError& error, HttpReply& reply) {
   const std::string& cause = error.code().empty() ? error.field() : error.code();
   spdlog::info("{} refused with {}{}{}", route, error.status(), cause.empty() ? "" : ": ", cause);
-  reply.send(error.response());
+  reply.send(error.response(shape));
 }
 
 HttpResponse preflight_response(const HttpRequest& request) {
@@ -45,10 +46,14 @@ const ApiService::Route& ApiService::find_route(const HttpRequest& request) {
   static constexpr std::array kRoutes = {
       Route{.path = "/v1/chat/completions", .prepare = prepare_chat_completion},
       Route{.path = "/v1/completions", .prepare = prepare_completion},
+      Route{.path = "/v1/responses", .prepare = prepare_response},
+      Route{.path = kMessagesPath, .prepare = prepare_message},
+      Route{.path = "/v1/messages/count_tokens", .answer = count_message_tokens},
       Route{.path = "/tokenize", .answer = tokenize},
       Route{.path = "/detokenize", .answer = detokenize},
       Route{.path = kModelsPath},
       Route{.path = kHealthPath},
+      Route{.path = kRootPath},
   };
   const std::string_view path =
       request.path.starts_with(kOneModelPath) ? kModelsPath : std::string_view(request.path);
@@ -85,7 +90,7 @@ bool ApiService::screen(const HttpRequest& request, HttpReply& reply) {
     find_route(request);
     return true;
   } catch (const ApiError& error) {
-    refuse("Request", error, reply);
+    refuse("Request", error_shape_of(request.path), error, reply);
     return false;
   }
 }
@@ -118,8 +123,9 @@ void ApiService::answer_post(const Route& route, const std::string& body,
       generation->start([this, weak = std::weak_ptr(generation)] { generations_.erase(weak.lock()); });
     });
   } catch (const std::exception&) {
-    server_.post_to_loop(
-        [&route, reply, error = ApiError::from_current_exception()] { refuse(route.path, error, *reply); });
+    server_.post_to_loop([&route, reply, error = ApiError::from_current_exception()] {
+      refuse(route.path, error_shape_of(route.path), error, *reply);
+    });
   }
 }
 
@@ -131,7 +137,7 @@ HttpResponse ApiService::answer_get(std::string_view path) const {
     json.key("created").integer(start_time_).key("owned_by").string("qwick");
     json.key("max_model_len").integer(model_.engine->max_length()).end_object();
   };
-  if (path == kHealthPath) {
+  if (path == kHealthPath || path == kRootPath) {
     json.begin_object().key("status").string("ok").end_object();
   } else if (path.size() > kOneModelPath.size()) {
     write_model(model_.names.front());  // any name means the one model
@@ -146,6 +152,10 @@ HttpResponse ApiService::answer_get(std::string_view path) const {
 HttpResponse ApiService::refusal(int status, std::string_view message) const {
   spdlog::info("Request refused with {}: {}", status, message);
   return ApiError(status, std::string(message)).response();
+}
+
+void ApiService::tick() {
+  for (const auto& generation : generations_) generation->keep_alive();
 }
 
 void ApiService::finish_all() {

@@ -20,6 +20,7 @@ class ApiService final : public HttpService {
   bool screen(const HttpRequest& request, HttpReply& reply) override;
   void handle(HttpRequest request, std::shared_ptr<HttpReply> reply) override;
   HttpResponse refusal(int status, std::string_view message) const override;
+  void tick() override;
   void finish_all() override;
 
  private:

@@ -1,46 +1,44 @@
 // POST /v1/chat/completions.
 
-#include <limits>
-
-#include "engine/stop_matcher.h"
+#include "server/chat_job.h"
 #include "server/chat_request.h"
 #include "server/openai_format.h"
 #include "server/routes.h"
+#include "server/unique_id.h"
 
 namespace qwick {
 namespace {
 
 class ChatFormat final : public OpenAiFormat {
  public:
-  ChatFormat(const ServedModel& model, const ReplyOptions& options, const std::vector<Request>& requests,
-             Prompt prompt, std::span<const std::string> stop_strings)
+  ChatFormat(const ChatJob& chat, const ServedModel& model, const ReplyOptions& options)
       : OpenAiFormat("chatcmpl", options.streams ? "chat.completion.chunk" : "chat.completion", model,
-                     options, requests),
-        prompt_(std::move(prompt.tokens)),
-        readers_(requests.front().num_choices, {ReplyParser(prompt.think_block), StopMatcher(stop_strings)}) {
-  }
+                     options, chat.job.requests),
+        prompt_(chat.job.repeats_prompt ? chat.job.requests.front().prompt : std::vector<TokenId>()),
+        readers_(chat.job.requests.front().num_choices, chat.reader),
+        num_calls_(readers_.size()) {}
 
-  bool add(Output output, const Usage& usage, std::string& events) override {
+  bool add(Output output, Usage& usage, std::string& events) override {
     Unsent& unsent = keep(output);
     // The role waits for the first token, since clients take any chunk for the start of the reply.
     if (options_.streams && unsent.is_first) send_role(output.choice, unsent, usage, events);
-    const Finish finish = read_text(output, unsent);
+    ReplyReader& reader = readers_[output.choice];
+    for (const ReplyEvent& event : reader.read(output, usage)) take(event, num_calls_[output.choice], unsent);
     if (options_.streams && has_news(unsent)) send_chunk(output.choice, usage, events);
-    if (finish == Finish::kNone) return false;
-    unsent.finish = finish;
+    if (reader.ending() == Ending::kNone) return false;
+    unsent.ending = reader.ending();
     if (options_.streams) send_chunk(output.choice, usage, events);
     return true;
   }
 
- private:
-  struct Reader {
-    ReplyParser parser;
-    StopMatcher stops;  // sees the content alone
-  };
+  void keep_alive(std::string& events) override {
+    send_bare_chunk(R"({"index":0,"delta":{},"logprobs":null,"finish_reason":null})", events);
+  }
 
+ private:
   static bool has_news(const Unsent& unsent) {
-    return !unsent.reasoning.empty() || !unsent.text.empty() || !unsent.tokens.empty() ||
-           !unsent.logprobs.empty();
+    return !unsent.reasoning.empty() || !unsent.text.empty() || !unsent.calls.empty() ||
+           !unsent.tokens.empty() || !unsent.logprobs.empty();
   }
 
   void send_role(int index, Unsent& unsent, const Usage& usage, std::string& events) {
@@ -51,28 +49,46 @@ class ChatFormat final : public OpenAiFormat {
     unsent.logprobs = std::move(logprobs);
   }
 
-  Finish read_text(const Output& output, Unsent& unsent) {
-    Reader& reader = readers_[output.choice];
-    const auto sort = [&](const std::vector<ReplyEvent>& parsed) {
-      for (const ReplyEvent& event : parsed) {
-        if (event.kind == ReplyEvent::Kind::kReasoning) unsent.reasoning += event.text;
-        if (event.kind == ReplyEvent::Kind::kContent) unsent.text += reader.stops.push(event.text);
-      }
-    };
-    sort(reader.parser.push(output.text));
-    if (output.finish != Finish::kNone) sort(reader.parser.finish());
-    if (const std::string* stop = reader.stops.match()) {
-      if (options_.keeps_stop_string) unsent.text += *stop;
-      return Finish::kStopString;
+  static void take(const ReplyEvent& event, int& num_calls, Unsent& unsent) {
+    using Kind = ReplyEvent::Kind;
+    std::vector<UnsentCall>& calls = unsent.calls;
+    if (event.kind == Kind::kReasoning) {
+      unsent.reasoning += event.text;
+    } else if (event.kind == Kind::kContent) {
+      unsent.text += event.text;
+    } else if (event.kind == Kind::kCallStart) {
+      calls.push_back({num_calls++, "call_" + make_unique_id(), event.text});
+    } else if (event.kind == Kind::kArguments) {
+      if (calls.empty()) calls.push_back({num_calls - 1});
+      calls.back().arguments += event.text;
+    } else if (event.kind == Kind::kCallDropped && !calls.empty()) {
+      // One whose start has been sent keeps its index, and its JSON is never closed.
+      if (!calls.back().id.empty()) --num_calls;
+      calls.pop_back();
     }
-    if (output.finish != Finish::kNone) unsent.text += reader.stops.flush();
-    return output.finish;
+  }
+
+  void write_calls(JsonWriter& json, const std::vector<UnsentCall>& calls) const {
+    json.key("tool_calls").begin_array();
+    for (const UnsentCall& call : calls) {
+      json.begin_object();
+      if (options_.streams) json.key("index").integer(call.index);
+      if (!call.id.empty()) json.key("id").string(call.id).key("type").string("function");
+      json.key("function").begin_object();
+      if (!call.id.empty()) json.key("name").string(call.name);
+      json.key("arguments").string(call.arguments).end_object().end_object();
+    }
+    json.end_array();
   }
 
   void write_choice(JsonWriter& json, int /*index*/, const Unsent& unsent) override {
     json.key(options_.streams ? "delta" : "message").begin_object();
     if (unsent.is_first) json.key("role").string("assistant");
-    if (unsent.is_first || !unsent.text.empty()) json.key("content").string(unsent.text);
+    if (unsent.is_first || !unsent.text.empty()) {
+      json.key("content");
+      unsent.calls.empty() ? json.string(unsent.text) : json.string_or_null(unsent.text);
+    }
+    if (!unsent.calls.empty()) write_calls(json, unsent.calls);
     if (!options_.streams || !unsent.reasoning.empty()) {
       // Clients differ in which of the two they read.
       json.key("reasoning").string_or_null(unsent.reasoning);
@@ -110,18 +126,14 @@ class ChatFormat final : public OpenAiFormat {
     json.end_array();
   }
 
-  const std::vector<TokenId> prompt_;
-  std::vector<Reader> readers_;  // for each choice
+  const std::vector<TokenId> prompt_;  // if the reply repeats it
+  // For each choice.
+  std::vector<ReplyReader> readers_;
+  std::vector<int> num_calls_;
 };
 
-void reject_tools_and_media(const Field& body) {
+void reject_unsupported_output(const Field& body) {
   reject_unsupported(body, {"functions", "audio", "web_search_options", "echo"});
-  const Field choice = body["tool_choice"];
-  const std::string mode = choice.is_object() ? "named" : choice.string_or("auto");
-  if (body["tools"].size() > 0 && mode != "none") {
-    body["tools"].reject("is not supported: the model cannot be offered tools, so leave them out");
-  }
-  if (mode != "auto" && mode != "none") choice.reject("is not supported, other than as 'auto' or 'none'");
   const Field modalities = body["modalities"];
   for (size_t i = 0; i < modalities.size(); ++i) {
     if (modalities.at(i).string() != "text")
@@ -132,14 +144,12 @@ void reject_tools_and_media(const Field& body) {
 }  // namespace
 
 ApiJob prepare_chat_completion(const Field& body, const ServedModel& model) {
-  const ChatTemplate& chat_template = model.require_chat_template();
-  reject_tools_and_media(body);
+  reject_unsupported_output(body);
   const ReplyOptions options = read_reply_options(body);
+  const std::string_view limit = body["max_completion_tokens"] ? "max_completion_tokens" : "max_tokens";
+  ChatJob chat = prepare_chat(read_conversation(body), body, {.max_tokens = limit}, model);
 
-  Request request = read_sampling_request(body, model);
-  for (const Field& limit : {body["max_tokens"], body["max_completion_tokens"]}) {
-    if (limit) request.max_tokens = limit.integer(1, std::numeric_limits<int>::max());
-  }
+  Request& request = chat.job.requests.front();
   const int num_top_logprobs = read_num_top_logprobs(body["top_logprobs"]).value_or(0);
   if (body["logprobs"].boolean_or(false)) {
     request.num_top_logprobs = num_top_logprobs;
@@ -147,18 +157,10 @@ ApiJob prepare_chat_completion(const Field& body, const ServedModel& model) {
     body["top_logprobs"].reject("needs 'logprobs' to be true");
   }
   request.num_top_prompt_logprobs = options.num_top_prompt_logprobs;
-  // The engine would match these inside the reasoning too.
-  const std::vector<std::string> stop_strings = std::exchange(request.stop_strings, {});
-
-  Prompt prompt = chat_template.render(read_conversation(body));
-  request.prompt = prompt.tokens;
-  ApiJob job{.streams = options.streams,
-             .format_may_stop = !stop_strings.empty(),
-             .repeats_prompt = options.returns_token_ids || options.num_top_prompt_logprobs};
-  job.requests.push_back(std::move(request));
-  check_requests(job.requests, body["messages"], model);
-  job.format = std::make_unique<ChatFormat>(model, options, job.requests, std::move(prompt), stop_strings);
-  return job;
+  chat.job.repeats_prompt = options.returns_token_ids || options.num_top_prompt_logprobs;
+  check_requests(chat.job.requests, body["messages"], model);
+  chat.job.format = std::make_unique<ChatFormat>(chat, model, options);
+  return std::move(chat.job);
 }
 
 }  // namespace qwick

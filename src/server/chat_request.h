@@ -5,7 +5,7 @@
 
 namespace qwick {
 
-// The conversation in a Chat Completions body, without its tools.
+// The conversation in a Chat Completions body.
 Conversation read_conversation(const Field& body);
 
 }  // namespace qwick

@@ -5,6 +5,8 @@
 #include <algorithm>
 #include <limits>
 
+#include "chat/grammar.h"
+#include "server/conversation_fields.h"
 #include "server/limits.h"
 #include "server/openai_format.h"
 #include "server/routes.h"
@@ -33,11 +35,11 @@ class CompletionFormat final : public OpenAiFormat {
         echoes_(echoes),
         text_offsets_(prompts_.size() * num_choices_) {}
 
-  bool add(Output output, const Usage& usage, std::string& events) override {
+  bool add(Output output, Usage& usage, std::string& events) override {
     Unsent& unsent = keep(output);
     unsent.text += output.text;
     if (output.finish == Finish::kStopString && options_.keeps_stop_string) unsent.text += output.detail;
-    unsent.finish = output.finish;
+    unsent.ending = to_ending(output.finish);
     if (options_.streams) send_chunk(output.choice, usage, events);
     return output.finish != Finish::kNone;
   }
@@ -116,6 +118,9 @@ void check_batch_size(const Field& body, const Request& request, size_t num_prom
     body["prompt"].reject(fmt::format("and 'n' come to {} choices; the limit is {}",
                                       num_prompts * request.num_choices, kMaxRequestChoices));
   }
+  if (request.grammar.size() * num_prompts > kMaxBodyBytes) {
+    body["prompt"].reject(fmt::format("repeats the output format to over {} MiB", kMaxBodyBytes >> 20));
+  }
   size_t stop_bytes = 0;
   for (const std::string& stop : request.stop_strings) stop_bytes += stop.size() * num_prompts;
   if (stop_bytes > kMaxBatchStopBytes) {
@@ -132,7 +137,10 @@ ApiJob prepare_completion(const Field& body, const ServedModel& model) {
   const bool echoes = body["echo"].boolean_or(false);
   const bool adds_special_tokens = body["add_special_tokens"].boolean_or(true);
 
-  Request request = read_sampling_request(body, model);
+  Request request;
+  request.sampling = model.raw_sampling;
+  request.grammar = write_grammar(read_output_format(body, body["response_format"]));
+  read_sampling_fields(body, body["stop"], model, request);
   request.max_tokens = body["max_tokens"].integer_or(kDefaultMaxTokens, 0, std::numeric_limits<int>::max());
   request.num_top_logprobs = read_num_top_logprobs(body["logprobs"]);
   // An unset optional is less than any other.

@@ -26,6 +26,10 @@ class Field {
 
   // A member of this object. Every member of an absent field is absent.
   Field operator[](std::string_view key) const;
+  // For a field that clients send in several shapes: absent unless this is an object.
+  Field member_if_object(std::string_view key) const {
+    return is_object() ? (*this)[key] : Field(nullptr, this, key);
+  }
   // An absent field has no elements and no members.
   size_t size() const;
   Field at(size_t index) const;

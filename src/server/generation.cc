@@ -5,6 +5,7 @@
 #include <algorithm>
 
 #include "server/limits.h"
+#include "server/routes.h"
 
 namespace qwick {
 namespace {
@@ -26,6 +27,7 @@ Generation::Generation(ApiJob job, Engine& engine, HttpServer& server, std::shar
       is_quiet_(!job_.streams && !job_.format_may_stop),
       reply_(std::move(reply)),
       choices_(job_.requests.size() * num_choices_, ChoiceState::kWaiting),
+      savings_(choices_.size()),
       num_open_choices_(choices_.size()) {}
 
 void Generation::start(std::function<void()> on_done) {
@@ -36,9 +38,11 @@ void Generation::start(std::function<void()> on_done) {
     self->outcome_ = "cancelled by the client";
     self->cancel();
   });
+  error_ = job_.refusal;
   try {
     for (Request& request : job_.requests) {
-      usage_.prompt_tokens += request.prompt.size();
+      usage_.prompt_tokens += std::ssize(request.prompt);
+      if (error_) break;
       const int first_choice = static_cast<int>(ids_.size()) * num_choices_;
       ids_.push_back(
           engine_.submit(std::move(request), [self = shared_from_this(), first_choice](Output output) {
@@ -49,9 +53,26 @@ void Generation::start(std::function<void()> on_done) {
   } catch (const std::exception&) {
     error_ = ApiError::from_current_exception();
     job_.streams = false;  // none has begun, so the status can still tell
-    return deliver();
   }
-  if (job_.streams) reply_->send_events({});
+  if (job_.streams) {
+    std::string events;
+    job_.format->begin(events);
+    send_events(events);
+  }
+  if (error_) deliver();
+}
+
+void Generation::keep_alive() {
+  if (!job_.streams || reply_ == nullptr || is_on_worker_) return;
+  if (Clock::now() - last_sent_ < kKeepAliveSilence) return;
+  std::string events;
+  job_.format->keep_alive(events);
+  send_events(events);
+}
+
+void Generation::send_events(std::string_view events) {
+  last_sent_ = Clock::now();
+  reply_->send_events(events);
 }
 
 void Generation::fail(const ApiError& error) {
@@ -61,7 +82,8 @@ void Generation::fail(const ApiError& error) {
   outcome_ = fmt::format("failed with {}{}", error.status(),
                          error.status() >= 500 ? fmt::format(" ({})", error.what()) : "");
   const auto reply = std::exchange(reply_, nullptr);
-  job_.streams ? reply->end_events(job_.format->error_events(error)) : reply->send(error.response());
+  job_.streams ? reply->end_events(job_.format->error_events(error))
+               : reply->send(error.response(error_shape_of(route_)));
 }
 
 void Generation::cancel() {
@@ -91,6 +113,7 @@ void Generation::drain() {
     translate();
     return deliver();
   }
+  is_on_worker_ = true;
   server_.post_to_worker([self = shared_from_this()] {
     self->translate();
     self->server_.post_to_loop([self] { self->deliver(); });
@@ -120,7 +143,7 @@ void Generation::translate(Output& output) {
   const Finish finish = output.finish;
   if (choices_[choice] == ChoiceState::kComplete) return;
   if (finish == Finish::kError) throw ApiError(500, output.detail);
-  if (output.token) ++usage_.completion_tokens;
+  count(output);
   if (!job_.streams && usage_.completion_tokens * entries_per_token_ > kMaxListedTokens) {
     throw ApiError(400,
                    "the reply has grown too large to send whole: set 'stream', or lower 'n' or 'max_tokens'");
@@ -133,7 +156,18 @@ void Generation::translate(Output& output) {
   if (finish == Finish::kNone) engine_.cancel(ids_[choice / num_choices_], choice % num_choices_);
 }
 
+void Generation::count(const Output& output) {
+  if (output.token) ++usage_.completion_tokens;
+  const Savings before = std::exchange(savings_[output.choice], output.savings);
+  // A prompt counts once, however many choices it has.
+  if (output.choice % num_choices_ == 0)
+    usage_.cached_tokens += output.savings.cached_tokens - before.cached_tokens;
+  usage_.accepted_drafts += output.savings.accepted_drafts - before.accepted_drafts;
+  usage_.rejected_drafts += output.savings.rejected_drafts - before.rejected_drafts;
+}
+
 void Generation::deliver() {
+  is_on_worker_ = false;
   const bool is_done = error_ || num_open_choices_ == 0;
   if (error_) {
     fail(*error_);
@@ -141,7 +175,7 @@ void Generation::deliver() {
     const auto reply = std::exchange(reply_, nullptr);
     job_.streams ? reply->end_events(out_) : reply->send({.body = std::move(out_)});
   } else if (reply_ != nullptr && !out_.empty()) {
-    reply_->send_events(out_);
+    send_events(out_);
   }
   out_.clear();
   if (is_done) {
@@ -160,15 +194,20 @@ void Generation::log() {
   if (const std::lock_guard lock(mutex_); first_output_) {
     const double waited = Seconds(*first_output_ - arrival_).count();
     const double decoded = Seconds(last_output_ - *first_output_).count();
-    prompt_speed = fmt::format(" in {:.0f} ms ({:.0f} tok/s)", waited * 1000, usage_.prompt_tokens / waited);
+    prompt_speed = fmt::format(" in {:.0f} ms ({:.0f} tok/s)", waited * 1000,
+                               (usage_.prompt_tokens - usage_.cached_tokens) / waited);
     // Each choice's first token comes with its prompt.
-    if (usage_.completion_tokens > choices_.size()) {
+    if (usage_.completion_tokens > std::ssize(choices_)) {
       output_speed = fmt::format(" in {:.2f} s ({:.1f} tok/s)", decoded,
                                  (usage_.completion_tokens - choices_.size()) / decoded);
     }
   }
-  spdlog::info("{} {}: prompt {} tokens{}, output {} tokens{}", route_, outcome_, usage_.prompt_tokens,
-               prompt_speed, usage_.completion_tokens, output_speed);
+  const int64_t num_drafts = usage_.accepted_drafts + usage_.rejected_drafts;
+  spdlog::info(
+      "{} {}: prompt {} tokens{}{}, output {} tokens{}{}", route_, outcome_, usage_.prompt_tokens,
+      prompt_speed, usage_.cached_tokens > 0 ? fmt::format(", {} cached", usage_.cached_tokens) : "",
+      usage_.completion_tokens, output_speed,
+      num_drafts > 0 ? fmt::format(", {} of {} drafts accepted", usage_.accepted_drafts, num_drafts) : "");
 }
 
 }  // namespace qwick

@@ -12,34 +12,35 @@
 #include "engine/engine.h"
 #include "server/api_error.h"
 #include "server/http.h"
+#include "server/usage.h"
 
 namespace qwick {
-
-struct Usage {
-  size_t prompt_tokens = 0;
-  size_t completion_tokens = 0;
-};
 
 // An API's way of writing a reply. Choices are numbered through all of a job's requests.
 class ReplyFormat {
  public:
   virtual ~ReplyFormat() = default;
 
+  // Appends a stream's first events, before there is any output.
+  virtual void begin(std::string& /*events*/) {}
   // Takes a choice's next output, and appends to `events` what a stream should get for it. Returns whether
   // the choice is complete, which may be sooner than the engine thinks.
-  virtual bool add(Output output, const Usage& usage, std::string& events) = 0;
+  virtual bool add(Output output, Usage& usage, std::string& events) = 0;
   // Once all are complete: appends a stream's last events, or the whole body.
   virtual void finish(const Usage& usage, std::string& out) = 0;
-  // Ends a stream that has begun. It may be called while `add` is running.
-  virtual std::string error_events(const ApiError& error) const = 0;
+  // Appends an event that says nothing, for clients that give up on a silent stream.
+  virtual void keep_alive(std::string& /*events*/) {}
+  // Ends a stream that has begun. For a job that repeats its prompt, `add` may be running meanwhile.
+  virtual std::string error_events(const ApiError& error) = 0;
 };
 
 struct ApiJob {
   std::vector<Request> requests;  // checked, and all with the same number of choices
   std::unique_ptr<ReplyFormat> format;
   bool streams = false;
-  bool format_may_stop = false;  // so it must see each output at once, even if nothing is streamed
-  bool repeats_prompt = false;   // so a choice's first output may take long to write
+  bool format_may_stop = false;     // so it must see each output at once, even if nothing is streamed
+  bool repeats_prompt = false;      // so a choice's first output may take long to write
+  std::optional<ApiError> refusal;  // the stream begins and ends with this, and nothing runs
 };
 
 // Its methods are for the server's loop.
@@ -54,6 +55,8 @@ class Generation : public std::enable_shared_from_this<Generation> {
   void start(std::function<void()> on_done);
   // Cancels the work, and tells the client why unless it has gone or has its answer.
   void fail(const ApiError& error);
+  // Sends an event if the stream has been silent for long.
+  void keep_alive();
 
  private:
   enum class ChoiceState { kWaiting, kRunning, kComplete };
@@ -63,7 +66,9 @@ class Generation : public std::enable_shared_from_this<Generation> {
   bool is_slow_to_translate() const;
   void translate();
   void translate(Output& output);
+  void count(const Output& output);
   void deliver();
+  void send_events(std::string_view events);
   void cancel();
   void log();
 
@@ -80,6 +85,8 @@ class Generation : public std::enable_shared_from_this<Generation> {
   std::shared_ptr<HttpReply> reply_;  // null once the client needs nothing more
   std::function<void()> on_done_;
   std::string outcome_ = "done";
+  Clock::time_point last_sent_;
+  bool is_on_worker_ = false;
 
   std::mutex mutex_;  // guards the four that the engine's thread uses
   std::vector<Output> inbox_;
@@ -90,6 +97,7 @@ class Generation : public std::enable_shared_from_this<Generation> {
   // One drain at a time uses these, on the loop or on a worker.
   std::vector<Output> batch_;
   std::vector<ChoiceState> choices_;
+  std::vector<Savings> savings_;  // of each choice, as far as the usage has them
   size_t num_open_choices_;
   bool is_cancelled_ = false;
   Usage usage_;

@@ -395,6 +395,7 @@ class HttpServer::Loop {
       if (error || !acceptor_.is_open()) return;
       const auto now = Clock::now();
       for (const auto& connection : open_connections()) connection->close_if_late(now);
+      service_->tick();
       if (!is_accepting_) accept();
       sweep();
     });

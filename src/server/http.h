@@ -56,6 +56,8 @@ class HttpService {
   virtual void handle(HttpRequest request, std::shared_ptr<HttpReply> reply) = 0;
   // The answer to what is not an acceptable HTTP request at all.
   virtual HttpResponse refusal(int status, std::string_view message) const = 0;
+  // Called about once a second.
+  virtual void tick() = 0;
   // The server is stopping: answer whatever is still open.
   virtual void finish_all() = 0;
 };

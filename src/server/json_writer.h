@@ -24,6 +24,7 @@ class JsonWriter {
   JsonWriter& integer(int64_t value);
   // `value` must be finite.
   JsonWriter& number(float value);
+  JsonWriter& boolean(bool value) { return raw(value ? "true" : "false"); }
   JsonWriter& null() { return raw("null"); }
 
   template <typename Range>

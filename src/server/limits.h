@@ -17,6 +17,8 @@ constexpr size_t kMaxJsonValues = size_t{8} << 20;
 constexpr std::chrono::seconds kIdleTimeout{620};
 constexpr std::chrono::seconds kRequestTimeout{300};  // from a request's first byte to its last
 constexpr std::chrono::seconds kStallTimeout{300};    // for a client that reads nothing
+// A stream that has been silent this long gets an event at the next tick, so within ten seconds.
+constexpr std::chrono::seconds kKeepAliveSilence{8};
 
 constexpr size_t kMaxRequestChoices = 4096;             // prompts times n
 constexpr size_t kMaxBatchStopBytes = size_t{4} << 20;  // each prompt of a batch gets its own copy

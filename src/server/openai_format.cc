@@ -4,29 +4,37 @@
 
 #include <algorithm>
 #include <ctime>
-#include <random>
+
+#include "server/unique_id.h"
 
 namespace qwick {
 namespace {
 
 constexpr std::string_view kLastEvent = "data: [DONE]\n\n";
 
-std::string make_id(std::string_view prefix) {
-  std::random_device random;
-  return fmt::format("{}-{:08x}{:08x}{:08x}", prefix, random(), random(), random());
-}
-
 void write_usage(JsonWriter& json, const Usage& usage) {
   json.key("usage").begin_object();
   json.key("prompt_tokens").integer(usage.prompt_tokens);
   json.key("completion_tokens").integer(usage.completion_tokens);
   json.key("total_tokens").integer(usage.prompt_tokens + usage.completion_tokens);
-  json.end_object();
+  json.key("prompt_tokens_details")
+      .begin_object()
+      .key("cached_tokens")
+      .integer(usage.cached_tokens)
+      .end_object();
+  json.key("completion_tokens_details")
+      .begin_object()
+      .key("reasoning_tokens")
+      .integer(usage.reasoning_tokens);
+  json.key("accepted_prediction_tokens").integer(usage.accepted_drafts);
+  json.key("rejected_prediction_tokens").integer(usage.rejected_drafts);
+  json.end_object().end_object();
 }
 
-std::string_view finish_reason(Finish finish) {
-  if (finish == Finish::kNone) return {};
-  return finish == Finish::kLength ? "length" : "stop";
+std::string_view finish_reason(Ending ending) {
+  if (ending == Ending::kNone) return {};
+  if (ending == Ending::kCalls) return "tool_calls";
+  return ending == Ending::kLength ? "length" : "stop";
 }
 
 }  // namespace
@@ -38,7 +46,7 @@ OpenAiFormat::OpenAiFormat(std::string_view id_prefix, std::string_view object, 
       spelling_(model.tokenizer, options.spells_tokens_as_ids),
       choices_(requests.size() * requests.front().num_choices) {
   JsonWriter json(envelope_);
-  json.key("id").string(make_id(id_prefix)).key("object").string(object);
+  json.key("id").string(fmt::format("{}-{}", id_prefix, make_unique_id())).key("object").string(object);
   json.key("created").integer(std::time(nullptr)).key("model").string(model.names.front());
 }
 
@@ -62,6 +70,10 @@ void OpenAiFormat::send_chunk(int index, const Usage& usage, std::string& events
   choices_[index] = {.is_first = false};
 }
 
+void OpenAiFormat::send_bare_chunk(std::string_view choice, std::string& events) const {
+  events += fmt::format("data: {{{},\"choices\":[{}]}}\n\n", envelope_, choice);
+}
+
 void OpenAiFormat::finish(const Usage& usage, std::string& out) {
   if (!options_.streams || options_.ends_with_usage) {
     JsonWriter json(out += options_.streams ? "data: " : "");
@@ -77,7 +89,7 @@ void OpenAiFormat::finish(const Usage& usage, std::string& out) {
   if (options_.streams) out += kLastEvent;
 }
 
-std::string OpenAiFormat::error_events(const ApiError& error) const {
+std::string OpenAiFormat::error_events(const ApiError& error) {
   return fmt::format("data: {}\n\n{}", error.response().body, kLastEvent);
 }
 
@@ -86,7 +98,7 @@ void OpenAiFormat::write_whole_choice(JsonWriter& json, int index) {
   json.begin_object().key("index").integer(index);
   write_choice(json, index, unsent);
   if (options_.returns_token_ids) json.key("token_ids").integers(unsent.tokens);
-  json.key("finish_reason").string_or_null(finish_reason(unsent.finish)).end_object();
+  json.key("finish_reason").string_or_null(finish_reason(unsent.ending)).end_object();
 }
 
 void OpenAiFormat::write_prompt_members(JsonWriter& json, std::span<const TokenId> prompt,

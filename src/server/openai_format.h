@@ -7,6 +7,7 @@
 #include "server/generation.h"
 #include "server/json_writer.h"
 #include "server/openai_request.h"
+#include "server/reply_reader.h"
 #include "server/token_spelling.h"
 
 namespace qwick {
@@ -15,18 +16,26 @@ namespace qwick {
 class OpenAiFormat : public ReplyFormat {
  public:
   void finish(const Usage& usage, std::string& out) final;
-  std::string error_events(const ApiError& error) const final;
+  std::string error_events(const ApiError& error) final;
 
  protected:
+  struct UnsentCall {
+    int index = 0;
+    std::string id;  // empty, as is the name, once the call's start has been sent
+    std::string name;
+    std::string arguments;
+  };
+
   // What a choice has produced and the client has not been sent: in a stream, one output's worth.
   struct Unsent {
     bool is_first = true;
     std::string reasoning;
     std::string text;
+    std::vector<UnsentCall> calls;
     std::vector<TokenId> tokens;
     std::vector<TokenResult> logprobs;
     std::vector<TokenResult> prompt_logprobs;
-    Finish finish = Finish::kNone;
+    Ending ending = Ending::kNone;
   };
 
   OpenAiFormat(std::string_view id_prefix, std::string_view object, const ServedModel& model,
@@ -40,6 +49,8 @@ class OpenAiFormat : public ReplyFormat {
   // Keeps what is wanted of an output, other than its text and its finish.
   Unsent& keep(Output& output);
   void send_chunk(int index, const Usage& usage, std::string& events);
+  // A chunk with one choice, of which `choice` is the JSON text.
+  void send_bare_chunk(std::string_view choice, std::string& events) const;
   // prompt_token_ids and prompt_logprobs, where they are wanted.
   void write_prompt_members(JsonWriter& json, std::span<const TokenId> prompt, const Unsent& first) const;
   static void write_logprob(JsonWriter& json, float logprob);

@@ -15,11 +15,11 @@ namespace {
 constexpr int kMaxInt = std::numeric_limits<int>::max();
 
 Sampling read_sampling(const Field& body, Sampling sampling) {
-  sampling.temperature = body["temperature"].number_or(sampling.temperature, 0, 100);
+  sampling.temperature = read_temperature(body).value_or(sampling.temperature);
   sampling.top_k = body["top_k"].integer_or(sampling.top_k, -1, kMaxInt);
   sampling.top_p = body["top_p"].number_or(sampling.top_p, 0, 1);
   sampling.min_p = body["min_p"].number_or(sampling.min_p, 0, 1);
-  sampling.presence_penalty = body["presence_penalty"].number_or(0, -2, 2);
+  sampling.presence_penalty = body["presence_penalty"].number_or(sampling.presence_penalty, -2, 2);
   sampling.frequency_penalty = body["frequency_penalty"].number_or(0, -2, 2);
   sampling.repetition_penalty =
       body["repetition_penalty"].number_or(sampling.repetition_penalty, 0.001, 1000);
@@ -65,13 +65,8 @@ std::vector<std::string> read_stop_strings(const Field& field, const ServedModel
 }
 
 void reject_unsupported_sampling(const Field& body, const Request& request) {
-  reject_unsupported(body, {"structured_outputs", "guided_json", "guided_regex", "guided_choice",
-                            "guided_grammar", "grammar", "json_schema", "use_beam_search", "bad_words",
-                            "allowed_token_ids", "logits_processors", "truncate_prompt_tokens"});
-  const Field format = body["response_format"];
-  if (format && format["type"].string_or("text") != "text") {
-    format.reject("is not supported, other than with the type 'text'");
-  }
+  reject_unsupported(body, {"grammar", "json_schema", "use_beam_search", "bad_words", "allowed_token_ids",
+                            "logits_processors", "truncate_prompt_tokens"});
   if (body["best_of"].integer_or(1, 1, kMaxInt) > request.num_choices) {
     body["best_of"].reject("is not supported above 'n'");
   }
@@ -98,14 +93,18 @@ ReplyOptions read_reply_options(const Field& body) {
   };
 }
 
-Request read_sampling_request(const Field& body, const ServedModel& model) {
-  Request request;
+std::optional<float> read_temperature(const Field& body) {
+  const Field field = body["temperature"];
+  return field ? std::optional(field.number(0, 100)) : std::nullopt;
+}
+
+void read_sampling_fields(const Field& body, const Field& stop, const ServedModel& model, Request& request) {
   request.num_choices = body["n"].integer_or(1, 1, kMaxChoices);
-  request.sampling = read_sampling(body, model.default_sampling());
+  request.sampling = read_sampling(body, request.sampling);
   // llama.cpp's clients send -1 for no seed.
   if (const Field seed = body["seed"]; seed && seed.json_text() != "-1") request.seed = seed.bits();
   request.logit_biases = read_logit_biases(body["logit_bias"], model.vocab_size);
-  request.stop_strings = read_stop_strings(body["stop"], model);
+  request.stop_strings = read_stop_strings(stop, model);
   const Field stop_tokens = body["stop_token_ids"];
   if (stop_tokens.size() > kMaxStopTokens)
     stop_tokens.reject(fmt::format("may hold at most {} ids", kMaxStopTokens));
@@ -113,7 +112,6 @@ Request read_sampling_request(const Field& body, const ServedModel& model) {
   request.ignore_eos = body["ignore_eos"].boolean_or(false);
   request.skip_special_tokens = body["skip_special_tokens"].boolean_or(true);
   reject_unsupported_sampling(body, request);
-  return request;
 }
 
 std::vector<TokenId> read_token_ids(const Field& field, const ServedModel& model) {
@@ -143,7 +141,7 @@ void check_requests(const std::vector<Request>& requests, const Field& prompt, c
     try {
       check_request(request, model.vocab_size, model.engine->max_length());
     } catch (const PromptTooLong& error) {
-      throw ApiError(400, error.what(), prompt.name(), "context_length_exceeded");
+      throw ApiError(400, error.what(), prompt.name(), std::string(kTooLongCode));
     }
     num_listed +=
         request.prompt.size() * request.num_choices * (1 + request.num_top_prompt_logprobs.value_or(0));

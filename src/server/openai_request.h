@@ -1,6 +1,6 @@
 #pragma once
 
-// The request fields that OpenAI's two generating routes share, with vLLM's additions.
+// The request fields that the generating routes share: OpenAI's, with vLLM's additions.
 
 #include <initializer_list>
 #include <optional>
@@ -23,8 +23,10 @@ struct ReplyOptions {
 
 ReplyOptions read_reply_options(const Field& body);
 
-// All but the prompt, the length and the log-probabilities, which each route spells in its own way.
-Request read_sampling_request(const Field& body, const ServedModel& model);
+std::optional<float> read_temperature(const Field& body);
+// Over the defaults that `request` has: all but the prompt, the length and the log-probabilities, which each
+// route spells in its own way. `stop` holds the stop strings.
+void read_sampling_fields(const Field& body, const Field& stop, const ServedModel& model, Request& request);
 
 std::vector<TokenId> read_token_ids(const Field& field, const ServedModel& model);
 std::optional<int> read_num_top_logprobs(const Field& field);

@@ -10,10 +10,19 @@
 
 namespace qwick {
 
+constexpr std::string_view kMessagesPath = "/v1/messages";
+
+inline ErrorShape error_shape_of(std::string_view path) {
+  return path.starts_with(kMessagesPath) ? ErrorShape::kAnthropic : ErrorShape::kOpenAi;
+}
+
 ApiJob prepare_completion(const Field& body, const ServedModel& model);
 ApiJob prepare_chat_completion(const Field& body, const ServedModel& model);
+ApiJob prepare_response(const Field& body, const ServedModel& model);
+ApiJob prepare_message(const Field& body, const ServedModel& model);
 
 // These return the reply's body.
+std::string count_message_tokens(const Field& body, const ServedModel& model);
 std::string tokenize(const Field& body, const ServedModel& model);
 std::string detokenize(const Field& body, const ServedModel& model);
 

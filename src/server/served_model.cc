@@ -21,14 +21,21 @@ const ChatTemplate& ServedModel::require_chat_template() const {
   return *chat_template;
 }
 
-Sampling ServedModel::default_sampling() const {
-  Sampling sampling;
-  sampling.temperature = sampling_defaults.temperature.value_or(sampling.temperature);
-  sampling.top_k = sampling_defaults.top_k.value_or(sampling.top_k);
-  sampling.top_p = sampling_defaults.top_p.value_or(sampling.top_p);
-  sampling.min_p = sampling_defaults.min_p.value_or(sampling.min_p);
-  sampling.repetition_penalty = sampling_defaults.repetition_penalty.value_or(sampling.repetition_penalty);
-  return sampling;
+Prompt ServedModel::render(Conversation conversation) const {
+  conversation.default_template_kwargs = default_template_kwargs;
+  return require_chat_template().render(conversation);
+}
+
+Request ServedModel::make_request(const Prompt& prompt, std::optional<float> temperature) const {
+  Request request;
+  request.prompt = prompt.tokens;
+  request.boundaries = prompt.boundaries;
+  request.sampling = chat_sampling.defaults(prompt, temperature);
+  if (prompt.thinks)
+    request.thinking = prompt.think_block == ThinkBlock::kOpen ? Thinking::kOpen : Thinking::kUnopened;
+  request.thinking_budget = thinking_budget;
+  request.grammar = prompt.grammar;
+  return request;
 }
 
 }  // namespace qwick

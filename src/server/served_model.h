@@ -3,8 +3,8 @@
 #include <string>
 #include <vector>
 
+#include "chat/chat_sampling.h"
 #include "chat/chat_template.h"
-#include "chat/generation_defaults.h"
 #include "engine/engine.h"
 
 namespace qwick {
@@ -16,14 +16,19 @@ struct ServedModel {
   int vocab_size = 0;
   const Tokenizer* tokenizer = nullptr;         // null when only token ids are served
   const ChatTemplate* chat_template = nullptr;  // null for a base model too
-  SamplingDefaults sampling_defaults;
+  Sampling raw_sampling;                        // the checkpoint's own
+  ChatSampling chat_sampling;
+  // For chats that say nothing of these.
+  std::string default_template_kwargs;
+  std::optional<int> thinking_budget;
 
   // These throw InvalidRequest, saying why, where there is none.
   const Tokenizer& require_tokenizer() const;
   const ChatTemplate& require_chat_template() const;
 
-  // For a request that sets nothing.
-  Sampling default_sampling() const;
+  Prompt render(Conversation conversation) const;
+  // With the defaults for that prompt. `temperature` is the client's, if it gives one.
+  Request make_request(const Prompt& prompt, std::optional<float> temperature) const;
 };
 
 }  // namespace qwick

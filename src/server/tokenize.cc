@@ -7,26 +7,13 @@
 #include "server/token_spelling.h"
 
 namespace qwick {
-namespace {
-
-std::vector<TokenId> tokenize_messages(const Field& body, const ServedModel& model) {
-  Conversation conversation = read_conversation(body);
-  const Field tools = body["tools"];
-  for (size_t i = 0; i < tools.size(); ++i) {
-    if (!tools.at(i).is_object()) tools.at(i).reject_type("an object");
-    conversation.tools.push_back(tools.at(i).json_text());
-  }
-  return model.require_chat_template().render(conversation).tokens;
-}
-
-}  // namespace
 
 std::string tokenize(const Field& body, const ServedModel& model) {
   const Tokenizer& tokenizer = model.require_tokenizer();
   if (body["messages"] && body["prompt"]) body["prompt"].reject("cannot be given together with 'messages'");
   const std::vector<TokenId> tokens =
       body["messages"]
-          ? tokenize_messages(body, model)
+          ? model.render(read_conversation(body)).tokens
           : tokenizer.encode(body["prompt"].string(), body["add_special_tokens"].boolean_or(true));
   std::string reply;
   JsonWriter json(reply);

@@ -7,12 +7,14 @@ import socket
 
 import openai
 import pytest
+from support.apis import to_messages, to_responses
 from support.program import VOCAB_SIZE
-from support.server import CHAT, COMPLETIONS, raw_post, read_to_end, user
+from support.server import CHAT, COMPLETIONS, MESSAGES, RESPONSES, raw_post, read_to_end, user
 
 TOOL = {"type": "function", "function": {"name": "read", "parameters": {"type": "object"}}}
 PICTURE = {"type": "image_url", "image_url": {"url": "data:image/png;base64,"}}
 GOOD = {COMPLETIONS: {"prompt": "a"}, CHAT: {"messages": user("a")}, "/tokenize": {}, "/detokenize": {}}
+GOOD[RESPONSES] = {"input": "a"}
 
 SHARED_FAULTS = [
     ("temperature", -1),
@@ -42,8 +44,8 @@ SHARED_FAULTS = [
     ("logit_bias", dict.fromkeys(range(1025), 1)),
     ("logit_bias", [1]),
     ("prompt_logprobs", 21),
-    ("response_format", {"type": "json_object"}),
-    ("structured_outputs", {"regex": "a"}),
+    ("response_format", {"type": "yaml"}),
+    ("structured_outputs", "a"),
     ("use_beam_search", True),
     ("best_of", 2),
     ("min_tokens", 5),
@@ -67,8 +69,25 @@ FAULTS = [(path, {name: value}, name) for path in (COMPLETIONS, CHAT) for name, 
     (CHAT, {"messages": [{"role": "user", "content": 7}]}, "messages[0].content"),
     (CHAT, {"messages": [{"role": "user", "content": [PICTURE]}]}, "messages[0].content[0]"),
     (CHAT, {"messages": [{"role": "user", "content": [{"type": "text"}]}]}, "messages[0].content[0].text"),
-    (CHAT, {"tools": [TOOL]}, "tools"),
-    (CHAT, {"tool_choice": "required"}, "tool_choice"),
+    (CHAT, {"tools": [TOOL["function"]]}, "tools[0].function.name"),
+    (CHAT, {"tools": [{"type": "custom"}]}, "tools[0].type"),
+    (CHAT, {"tool_choice": "always"}, "tool_choice"),
+    (CHAT, {"tool_choice": {"type": "function"}}, "tool_choice.function.name"),
+    (
+        CHAT,
+        {"response_format": {"type": "json_schema", "json_schema": {}}},
+        "response_format.json_schema.schema",
+    ),
+    (CHAT, {"structured_outputs": {"regex": "a", "choice": ["a"]}}, "structured_outputs.choice"),
+    (CHAT, {"thinking_token_budget": -2}, "thinking_token_budget"),
+    (RESPONSES, {"input": None}, "input"),
+    (RESPONSES, {"input": [{"type": "item_reference", "id": "a"}]}, "input[0]"),
+    (RESPONSES, {"input": [{"role": "user", "content": [{"type": "input_image"}]}]}, "input[0].content[0]"),
+    (RESPONSES, {"previous_response_id": "resp_1"}, "previous_response_id"),
+    (RESPONSES, {"background": True}, "background"),
+    (RESPONSES, {"max_output_tokens": 0}, "max_output_tokens"),
+    (RESPONSES, {"n": 2}, "n"),
+    (RESPONSES, {"tools": [{"type": "custom", "name": "a"}] * 2}, "tools[1].name"),
     (CHAT, {"functions": [TOOL["function"]]}, "functions"),
     (CHAT, {"modalities": ["text", "audio"]}, "modalities"),
     (CHAT, {"top_logprobs": 2}, "top_logprobs"),
@@ -161,7 +180,17 @@ def test_mutated_bodies(server):
         {"role": "tool", "tool_call_id": "1", "content": "c"},
     ]
     chat = {"messages": messages, "chat_template_kwargs": {"enable_thinking": False}}
+    agent = chat | {
+        "messages": user("a") + messages[1:],
+        "tools": [TOOL],
+        "tool_choice": "auto",
+        "stream": False,
+    }
+    agent |= {"response_format": {"type": "json_schema", "json_schema": {"schema": {"type": "object"}}}}
     seeds = [
+        (CHAT, agent),
+        (RESPONSES, to_responses(agent)),
+        (MESSAGES, to_messages(agent)),
         (COMPLETIONS, shared | {"prompt": ["a b", [1, 2]], "echo": True, "logprobs": 2}),
         (CHAT, shared | chat | {"logprobs": True, "top_logprobs": 2, "thinking": {"type": "enabled"}}),
         ("/tokenize", chat | {"tools": [TOOL], "return_token_strs": True}),
@@ -188,7 +217,7 @@ def test_mutated_bodies(server):
     ]
     generator = random.Random(3)
     statuses = set()
-    for _ in range(1200):
+    for _ in range(1800):
         path, body = copy.deepcopy(generator.choice(seeds))
         container, key = generator.choice(list(places(body)))
         container[key] = generator.choice(odd_values)
@@ -196,13 +225,13 @@ def test_mutated_bodies(server):
         if generator.random() < 0.25:
             data = mutate_bytes(data, generator)
         # The limit is left whole, so that no mutant runs long.
-        response, reply = server.request("POST", path, data[:-1] + b', "max_tokens": 2}')
+        response, reply = server.request(
+            "POST", path, data[:-1] + b', "max_tokens": 2, "max_output_tokens": 2}'
+        )
         assert response.status in (200, 400), (path, data, reply)
         for event in reply.decode().removesuffix("data: [DONE]\n\n").strip().split("\n\n"):
-            assert ("error" in json.loads(event.removeprefix("data: "))) == (response.status == 400), (
-                data,
-                reply,
-            )
+            error = json.loads(event.splitlines()[-1].removeprefix("data: ")).get("error")
+            assert (error is not None) == (response.status == 400), (data, reply)
         statuses.add(response.status)
     assert statuses == {200, 400}
     assert_still_right(server)

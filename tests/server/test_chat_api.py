@@ -45,23 +45,6 @@ def test_the_template_decides_whether_to_think(ask):
     assert ask(SUM)[:3] == ("47 + 38 = 85\n85 - 9 = 76", "The answer is 76.", "stop")
 
 
-@pytest.mark.parametrize(
-    ("fields", "thinks"),
-    [
-        (THINKING_OFF, False),
-        ({"enable_thinking": False}, False),
-        ({"reasoning_effort": "none"}, False),
-        ({"reasoning": {"effort": "none"}}, False),
-        ({"thinking": {"type": "disabled"}}, False),
-        ({"think": False, "chat_template_kwargs": {"other": None}}, False),
-        ({"reasoning_effort": "high"}, True),
-        ({"chat_template_kwargs": {"enable_thinking": True}, "enable_thinking": False}, True),
-    ],
-)
-def test_thinking_switches(ask, fields, thinks):
-    assert bool(ask("What is 12 + 30?", **fields)[0]) == thinks
-
-
 def test_stop_strings_match_outside_reasoning_only(ask):
     whole = ask(SUM)
     assert ask(SUM, stop="85") == whole

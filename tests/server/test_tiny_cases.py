@@ -1,4 +1,4 @@
-"""The tiny model's reference replies, through the `openai` client."""
+"""The tiny model's reference replies, through the real clients."""
 
 import pytest
 from support.program import tiny_cases
@@ -102,8 +102,15 @@ def test_streamed(client, case):
     check_usage(last.usage, case)
 
 
-def test_past_tool_turns_reach_the_prompt(server):
+def test_tool_cases_through_every_api(api, server):
     cases = [case for case in tiny_cases() if case["kind"] in ("tools", "long-tools")]
-    assert any(message["role"] == "tool" for case in cases for message in case["request"]["messages"])
+    assert len(cases) == 14
     for case in cases:
         assert server.post("/tokenize", case["request"])["tokens"] == case["prompt_ids"]
+        reply = api.ask(**case["request"])
+        assert {"reasoning": reply.reasoning, "content": reply.content, "calls": reply.calls} == case["reply"]
+        assert reply.ending == ("tool_calls" if reply.calls else "stop")
+        assert (reply.prompt_tokens, reply.output_tokens) == (
+            len(case["prompt_ids"]),
+            len(case["output_ids"]),
+        )

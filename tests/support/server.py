@@ -13,6 +13,8 @@ from support import program
 
 CHAT = "/v1/chat/completions"
 COMPLETIONS = "/v1/completions"
+RESPONSES = "/v1/responses"
+MESSAGES = "/v1/messages"
 TIMEOUT = 120
 
 
@@ -88,6 +90,17 @@ class Server:
             http_client=openai.DefaultHttpxClient(trust_env=False),
         )
 
+    def anthropic_client(self, api_key: str = "unused") -> Any:
+        import anthropic
+
+        return anthropic.Anthropic(
+            base_url=self.url,
+            api_key=api_key,
+            max_retries=0,
+            timeout=TIMEOUT,
+            http_client=anthropic.DefaultHttpxClient(trust_env=False),
+        )
+
     def connect(self) -> socket.socket:
         return socket.create_connection(("127.0.0.1", self.port), TIMEOUT)
 
@@ -116,6 +129,18 @@ class Server:
         assert (done, rest) == ("data: [DONE]", "")
         assert all(event.startswith("data: ") and len(event.splitlines()) == 1 for event in events)
         return [json.loads(event.removeprefix("data: ")) for event in events]
+
+    def events(self, path: str, body: dict[str, Any]) -> list[Any]:
+        """The data of a stream of named events, after checking how they are framed."""
+        response, data = self.request("POST", path, body | {"stream": True})
+        assert response.status == 200, data
+        *events, rest = data.decode().split("\n\n")
+        assert rest == ""
+        parsed = []
+        for name, line in map(str.splitlines, events):
+            parsed.append(json.loads(line.removeprefix("data: ")))
+            assert name == f"event: {parsed[-1]['type']}"
+        return parsed
 
 
 def raw_post(path: str, body: Any, version: str = "1.1") -> bytes:

@@ -1,0 +1,47 @@
+#pragma once
+
+// The parts of a conversation that the three chat APIs write alike, or nearly so.
+
+#include <string>
+#include <string_view>
+
+#include "chat/conversation.h"
+#include "server/field.h"
+
+namespace qwick {
+
+// A conversation with no messages or tools yet: the template's variables, the switches for thinking and for
+// parallel calls, and the output format that `format` or vLLM's fields ask for.
+Conversation read_settings(const Field& body, const Field& format);
+
+// `format` is such as {"type": "json_schema", ...}, in any of the APIs' shapes.
+OutputFormat read_output_format(const Field& body, const Field& format);
+
+Role read_role(const Field& field);
+
+// The index of the last element whose role is user, or else the size. Rejects anything but a non-empty array.
+size_t find_newest_question(const Field& messages);
+
+// Media are refused in the newest question. Elsewhere they become a note to the model, as a refusal would
+// repeat on every later turn.
+std::string read_part(const Field& part, bool is_newest_question = false);
+// A string, null, or parts, which are joined with nothing between them.
+std::string read_content(const Field& content, bool is_newest_question = false);
+// Adds a message for each part, so that one that must not reach the prompt can be dropped.
+void add_instructions(Role role, const Field& content, Conversation& conversation);
+
+// A past call's arguments, given as an object or as its text.
+std::string read_arguments(const Field& arguments);
+
+// In the form of Conversation::tools. `parameters` is JSON text; it and `description` may be empty.
+std::string write_tool(std::string_view name, std::string_view description, std::string_view parameters,
+                       bool is_strict);
+// The JSON text of a schema, or nothing for an absent field.
+std::string read_schema(const Field& schema);
+// For a tool that the API's vendor would run, such as a web search.
+void warn_of_hosted_tool(const Field& tool);
+
+// `mode` is auto, none, required or any, or the type of the tool that `name` names.
+void read_tool_choice(const Field& mode, const Field& name, Conversation& conversation);
+
+}  // namespace qwick

@@ -1,0 +1,25 @@
+#pragma once
+
+#include <map>
+#include <string>
+
+#include "chat/conversation.h"
+#include "server/field.h"
+
+namespace qwick {
+
+// The model knows only functions with one flat name. This is what the client knows one as.
+struct ClientTool {
+  std::string group;  // its namespace, if any
+  std::string name;
+  bool is_custom = false;  // it takes free text
+};
+
+struct ResponsesRequest {
+  Conversation conversation;
+  std::map<std::string, ClientTool> tools;  // by the name that the model sees
+};
+
+ResponsesRequest read_responses_request(const Field& body);
+
+}  // namespace qwick

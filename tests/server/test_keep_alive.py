@@ -1,0 +1,51 @@
+"""A stream that has nothing to say still sends real events."""
+
+import json
+import signal
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+from support.apis import API_NAMES, Api
+from support.server import CHAT, COMPLETIONS, MESSAGES, RESPONSES, Server, raw_post, user
+
+QUESTION = "What is 12 + 30?"
+
+
+def read_event(lines):
+    return json.loads(next(line for line in lines if line.startswith(b"data: "))[6:])
+
+
+def test_queued_streams_get_events_that_their_clients_accept():
+    with Server("tiny", "--max-num-seqs", 1) as server, ThreadPoolExecutor(3) as pool:
+        apis = [Api(server, name, streams=True) for name in API_NAMES]
+        blocker, *waiting = (server.connect() for _ in range(4))
+        blocker.sendall(
+            raw_post(COMPLETIONS, {"prompt": "a", "ignore_eos": True, "max_tokens": 30000, "n": 8})
+        )
+        replies = [pool.submit(api.ask, QUESTION) for api in apis]
+        time.sleep(1)
+        body = {"messages": user(QUESTION), "input": QUESTION, "stream": True}
+        streams = []
+        for connection, path in zip(waiting, (CHAT, RESPONSES, MESSAGES), strict=True):
+            connection.sendall(raw_post(path, body))
+            streams.append(connection.makefile("rb"))
+            assert streams[-1].readline().startswith(b"HTTP/1.1 200")
+        # The time passes without the blocker's work.
+        server.process.send_signal(signal.SIGSTOP)
+        time.sleep(8.5)
+        server.process.send_signal(signal.SIGCONT)
+
+        chat, responses, messages = streams
+        for connection in waiting:
+            connection.settimeout(5)
+        assert read_event(chat)["choices"] == [
+            {"index": 0, "delta": {}, "logprobs": None, "finish_reason": None}
+        ]
+        kinds = [read_event(responses)["type"] for _ in range(3)]
+        assert kinds == ["response.created", "response.in_progress", "response.in_progress"]
+        assert read_event(messages) == {"type": "ping"}
+        for opened in (*streams, *waiting, blocker):
+            opened.close()
+        assert [reply.result().content for reply in replies] == ["The answer is 42."] * 3
+        for api in apis:
+            api.client.close()
