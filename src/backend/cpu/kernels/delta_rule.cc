@@ -120,6 +120,10 @@ class HeadScan {
   }
 
   void run_short() {
+    // The weights have driven all of this from the caches, and it is not read in order.
+    const auto* bytes = reinterpret_cast<const std::byte*>(&own_);
+    for (size_t i = 0, size = key_head_bytes(layer_.shape); i < size; i += kCacheLineBytes)
+      prefetch(bytes + i);
     fold(sequence_.fold_until - sequence_.folded);
     append(0, sequence_.num_rows);
   }

@@ -37,8 +37,10 @@ void multiply_rows(const Operand& in, std::span<const BlockPanel> panels, int fi
       TileProduct product{row, column, end_column - column, tile_sums, kSumsStride, column > 0};
       for (const BlockPanel& panel : panels) {
         // One tile goes at the speed of memory. Several share the fetching of the slice that comes next.
-        product.lookahead = Lookahead::streaming(panel.at(column));
-        if (num_tiles > 1) {
+        if (num_tiles == 1) {
+          const std::byte* next = &panel != &panels.back() ? (&panel + 1)->values : panels.front().next;
+          product.lookahead = Lookahead::streaming(panel.values, panel.at(end_column), next);
+        } else {
           const std::byte* next = is_last_slice ? panel.next : panel.at(end_column);
           product.lookahead =
               Lookahead::shared(next, panel.at(end_column) - panel.at(column), row - first_row, num_rows);

@@ -6,9 +6,6 @@ HWY_BEFORE_NAMESPACE();
 namespace qwick::cpu::HWY_NAMESPACE {
 namespace {
 
-// Steps between prefetches: enough to cover a cache line of the narrowest panel.
-constexpr int kTurnSteps = 4;
-
 // A tile's sums, in registers. Few rows take turns among several chains, to hide the multiplier's latency.
 template <typename Format, int kRows>
 class Sums {
@@ -54,15 +51,19 @@ template <typename Format, int kRows>
 void multiply(const Operand& in, const Panel& panel, const TileProduct& product) {
   using Value = typename Format::Value;
   constexpr int kStepValues = kPanelWidth * Format::kDepth;
-  constexpr int kTurnLines = kTurnSteps * kStepValues * sizeof(Value) / kCacheLineBytes;
+  constexpr int kStepBytes = kStepValues * sizeof(Value);
+  // Steps between prefetches, which are best spread evenly: as few as cover a cache line and each chain.
+  constexpr int kTurnSteps = std::max(kCacheLineBytes / kStepBytes, Sums<Format, kRows>::kChains);
+  constexpr int kTurnLines = kTurnSteps * kStepBytes / kCacheLineBytes;
   const auto* values = reinterpret_cast<const Value*>(panel.at(product.first_column));
   const uint32_t* line = in.line<Format::kDepth>(product.first_row, product.first_column);
-  auto [ahead, ahead_stride] = product.lookahead;
+  auto [ahead, ahead_stride, ahead_end, ahead_resume] = product.lookahead;
 
   const int run_columns = Format::kHasScales ? std::min(kFp8Block, product.num_columns) : product.num_columns;
   for (int done = 0; done < product.num_columns; done += run_columns) {
     Sums<Format, kRows> sums;
     for (const Value* end = values + run_columns * kPanelWidth; values < end; line += kRows * kLineWords) {
+      if (ahead == ahead_end) ahead = ahead_resume;
       HWY_UNROLL(1)
       for (const uint32_t* words = line; words < line + kLineWords; words += kTurnSteps) {
         HWY_UNROLL(8)

@@ -19,9 +19,14 @@ struct Panel {
 struct Lookahead {
   const std::byte* address = nullptr;
   int stride = kCacheLineBytes;
+  const std::byte* end = nullptr;  // from here, fetching goes on at `resume`
+  const std::byte* resume = nullptr;
 
-  // For a panel that comes from memory as it is used.
-  static Lookahead streaming(const std::byte* values) { return {values + 4096}; }
+  // For a panel that comes from memory as it is used, and the one that follows it.
+  static Lookahead streaming(const std::byte* values, const std::byte* end, const std::byte* next) {
+    constexpr ptrdiff_t kDistance = 8192;
+    return {values + std::min(kDistance, end - values), kCacheLineBytes, end, next};
+  }
 
   // For panels that are in the cache while the tiles of `num_rows` rows pass by. The tile at `first_row`
   // fetches a share of the `bytes` at `next` that matches its share of the work.
