@@ -90,6 +90,22 @@ __device__ void scan_chunk(const Stage& stage, int warp, State& state, ByToken& 
   }
 }
 
+// Without the branch that the compiler would make.
+__device__ void store_if(bool wanted, void* address, uint32_t value) {
+  asm volatile("{\n.reg .pred p;\nsetp.ne.b32 p, %2, 0;\n@p st.global.b32 [%0], %1;\n}" ::"l"(address),
+               "r"(value), "r"(static_cast<int>(wanted))
+               : "memory");
+}
+
+// There is room for only one chunk ahead in shared memory, which is too little to hide a trip to main memory.
+template <int kBytes>
+__device__ void prefetch(const void* global, int part, int num_parts) {
+  const int own = part * kFetchWarps * kWarpSize + threadIdx.x - kScanWarps * kWarpSize;
+  for (int at = own * 128; at < kBytes; at += num_parts * kFetchWarps * kWarpSize * 128) {
+    prefetch_to_l2(static_cast<const char*>(global) + at);
+  }
+}
+
 template <int kBytes>
 __device__ void fetch(void* shared, const void* global) {
   constexpr int kPassBytes = kFetchWarps * kWarpSize * 16;
@@ -109,10 +125,11 @@ __global__ void __launch_bounds__(kThreads)
   release_successor();
   const DeltaShape& shape = rule.shape;
   const int head = blockIdx.x / kBlocksAHead;
+  const int key_head = shape.key_head_of(head);
   const int first_block = blockIdx.x % kBlocksAHead * kScanWarps;  // of 16 values
   const int first_chunk = rule.step.first_chunks[first_long_sequence + blockIdx.y];
   const ResolvedSequence sequence = rule.step.sequences[rule.step.chunks[first_chunk].sequence];
-  const int num_chunks = ceil_div(sequence.num_rows, kChunkTokens);
+  const int num_chunks = rule.step.first_chunks[first_long_sequence + blockIdx.y + 1] - first_chunk;
   const int first_in_scratch = first_chunk - rule.step.first_chunks[first_long_sequence];
   const int warp = warp_index();
   const int lane = lane_index();
@@ -123,17 +140,24 @@ __global__ void __launch_bounds__(kThreads)
   const auto request = [&](int chunk) {
     Stage& stage = stages[chunk % 2];
     const int index = first_in_scratch + chunk;
-    fetch<sizeof(ChunkKeys)>(&stage.keys,
-                             scratch.keys + index * shape.num_key_heads + shape.key_head_of(head));
+    fetch<sizeof(ChunkKeys)>(&stage.keys, scratch.keys + index * shape.num_key_heads + key_head);
     fetch<sizeof(ChunkMixing)>(&stage.mixing, scratch.mixing + index * shape.num_value_heads + head);
     fetch<sizeof(stage.values)>(stage.values,
                                 scratch.values[index * shape.num_value_heads + head].values[first_block]);
     commit_copies();
+    if (constexpr int kAhead = 2; chunk + kAhead < num_chunks) {
+      const int later_head = (index + kAhead) * shape.num_value_heads + head;
+      const int part = blockIdx.x % kBlocksAHead;
+      prefetch<sizeof(ChunkKeys)>(scratch.keys + (index + kAhead) * shape.num_key_heads + key_head, part,
+                                  kBlocksAHead);
+      prefetch<sizeof(ChunkMixing)>(scratch.mixing + later_head, part, kBlocksAHead);
+      prefetch<sizeof(stage.values)>(scratch.values[later_head].values[first_block], 0, 1);
+    }
     wait_for_copies<0>();
   };
   State state = {};
-  const auto for_each_pair = [&](auto visit) {
-    auto& cached = rule.head(sequence.slot, head).state;
+  const auto for_each_pair = [&](int slot, auto visit) {
+    auto& cached = rule.head(slot, head).state;
 #pragma unroll
     for (int i = 0; i < kDeltaHeadSize / 4; ++i) {
       visit(state[i / 2] + i % 2 * 2,
@@ -143,7 +167,7 @@ __global__ void __launch_bounds__(kThreads)
   if (fetches) {
     request(0);
   } else if (sequence.position > 0) {
-    for_each_pair([](float* own, const float* cached) {
+    for_each_pair(sequence.slot, [](float* own, const float* cached) {
       const float2 pair = load_as<float2>(cached);
       own[0] = pair.x;
       own[1] = pair.y;
@@ -156,19 +180,27 @@ __global__ void __launch_bounds__(kThreads)
       if (chunk + 1 < num_chunks) request(chunk + 1);
       continue;
     }
+    const ScanChunk planned = rule.step.chunks[first_chunk + chunk];
     ByToken output = {};
     scan_chunk(stages[chunk % 2], warp, state, output);
+
+    Bf16* out = rule.out[sequence.first_row + planned.first_token + lane / 4] + head * kDeltaHeadSize +
+                first_value + 2 * (lane % 4);
 #pragma unroll
-    for (int i = 0; i < kChunkTokens / 4; ++i) {
-      const float* pair = output[i / 2] + i % 2 * 2;
-      const uint32_t by_value = transpose_matrix(pack_bf16(pair[0], pair[1]));
-      const int token = chunk * kChunkTokens + i / 2 * 8 + lane / 4;
-      const int column = head * kDeltaHeadSize + first_value + i % 2 * 8 + 2 * (lane % 4);
-      if (token < sequence.num_rows) store_as(rule.out[sequence.first_row + token] + column, by_value);
+    for (int i = 0; i < kChunkTokens / 8; ++i, out += 8 * rule.out.stride) {
+      const uint32_t low = transpose_matrix(pack_bf16(output[i][0], output[i][1]));
+      const uint32_t high = transpose_matrix(pack_bf16(output[i][2], output[i][3]));
+      store_if(lane / 4 + 8 * i < planned.num_tokens, out, low);
+      store_if(lane / 4 + 8 * i < planned.num_tokens, out + 8, high);
+    }
+#pragma unroll 1
+    for (const int slot : {planned.snapshot_slot, chunk + 1 == num_chunks ? sequence.slot : -1}) {
+      if (slot >= 0)
+        for_each_pair(slot, [](const float* own, float* cached) {
+          store_as(cached, float2{own[0], own[1]});
+        });
     }
   }
-  if (!fetches)
-    for_each_pair([](const float* own, float* cached) { store_as(cached, float2{own[0], own[1]}); });
 }
 
 }  // namespace

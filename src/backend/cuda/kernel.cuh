@@ -77,6 +77,10 @@ __device__ void store_as(void* address, T value) {
   *static_cast<T*>(address) = value;
 }
 
+__device__ inline void prefetch_to_l2(const void* address) {
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
+}
+
 __device__ inline uint32_t pack_bf16(float low, float high) {
   uint32_t pair;
   asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
@@ -152,6 +156,21 @@ __device__ float lane_max(float value) {
   for (int step = kLanes / 2; step > 0; step /= 2)
     value = fmaxf(value, __shfl_xor_sync(kAllLanes, value, step));
   return value;
+}
+
+// Every thread gets the result. T{} must not change it.
+template <typename T, typename Reduce>
+__device__ T reduce_block(T own, Reduce reduce_warp) {
+  __shared__ T parts[kWarpSize];
+  own = reduce_warp(own);
+  __syncthreads();
+  if (lane_index() == 0) parts[threadIdx.x / kWarpSize] = own;
+  __syncthreads();
+  return reduce_warp(lane_index() < blockDim.x / kWarpSize ? parts[lane_index()] : T{});
+}
+
+__device__ inline float block_sum(float own) {
+  return reduce_block(own, [](float value) { return lane_sum(value); });
 }
 
 // Unsigned integers that sort as the floats do.
