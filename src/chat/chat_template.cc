@@ -3,10 +3,14 @@
 #include <algorithm>
 
 #include "base/error.h"
+#include "chat/boundaries.h"
+#include "chat/grammar.h"
 #include "chat/normalize.h"
 #include "chat/settings_file.h"
+#include "chat/tool_set.h"
 #include "checkpoint/model_file.h"
 #include "text/jinja/template.h"
+#include "text/token_cache.h"
 #include "text/unicode.h"
 
 namespace qwick {
@@ -17,6 +21,7 @@ using jinja::Text;
 using jinja::Value;
 
 constexpr const char* kTemplateFile = "chat_template.jinja";
+constexpr size_t kTokenCacheBytes = size_t{64} << 20;  // about 80 conversations of 100,000 tokens
 
 Text request_text(const std::string& text) {
   if (find_invalid_utf8(text) != std::string::npos) throw InvalidRequest("a message is not valid UTF-8");
@@ -74,25 +79,44 @@ Value to_value(const Message& message, const TemplateTraits& traits) {
   return result;
 }
 
-// Those that transformers passes, but for the messages.
-Dict make_variables(const Conversation& conversation, const Tokenizer& tokenizer) {
+void set_kwargs(const std::string& json, Dict& variables) {
+  if (json.empty()) return;
+  const Value kwargs = parse_object(json, "chat_template_kwargs");
+  for (const auto& [key, value] : kwargs.get_dict()->entries()) {
+    const std::string_view name = key.as_text().view();
+    if (name == "messages" || name == "tools")
+      throw InvalidRequest("chat_template_kwargs cannot set {}", name);
+    // A null switch says nothing, so it must not hide one of lower rank.
+    if (value.is<jinja::None>() && (name == "enable_thinking" || name == "reasoning_effort")) continue;
+    variables.set(key, value);
+  }
+}
+
+// Qwen3.8's template refuses most of the words that the APIs use, OpenAI's "high" included.
+void map_effort(Dict& variables) {
+  const Value* effort = variables.find("reasoning_effort");
+  if (effort == nullptr || !effort->is<Text>()) return;
+  const std::string word(effort->as_text().view());
+  if (word == "none" && variables.find("enable_thinking") == nullptr) variables.set("enable_thinking", false);
+  const bool is_low = word == "none" || word == "minimal" || word == "low";
+  variables.set("reasoning_effort", Text::trusted(is_low ? "low" : word == "medium" ? "medium" : "xhigh"));
+}
+
+// Those that transformers passes, but for the messages and the tools. Each source overrides those before it.
+Dict make_variables(const Conversation& conversation, const Tokenizer& tokenizer,
+                    const TemplateTraits& traits) {
   Dict variables;
   for (const auto& [name, text] : tokenizer.named_tokens()) variables.set(name.c_str(), Text::trusted(text));
   variables.set("add_generation_prompt", conversation.add_generation_prompt);
   variables.set("documents", jinja::None());
-  if (!conversation.template_kwargs.empty()) {
-    const Value kwargs = parse_object(conversation.template_kwargs, "chat_template_kwargs");
-    for (const auto& [key, value] : kwargs.get_dict()->entries()) {
-      const std::string_view name = key.as_text().view();
-      if (name == "messages" || name == "tools")
-        throw InvalidRequest("chat_template_kwargs cannot set {}", name);
-      variables.set(key, value);
-    }
+  set_kwargs(conversation.default_template_kwargs, variables);
+  if (!conversation.reasoning_effort.empty()) {
+    variables.set("reasoning_effort", request_text(conversation.reasoning_effort));
+    variables.set("enable_thinking", conversation.reasoning_effort != "none");
   }
-  std::vector<Value> tools;
-  tools.reserve(conversation.tools.size());
-  for (const std::string& tool : conversation.tools) tools.push_back(parse_object(tool, "a tool"));
-  variables.set("tools", tools.empty() ? jinja::None() : Value::list(std::move(tools)));
+  if (conversation.thinks) variables.set("enable_thinking", *conversation.thinks);
+  set_kwargs(conversation.template_kwargs, variables);
+  if (traits.has_three_efforts) map_effort(variables);
   return variables;
 }
 
@@ -104,6 +128,24 @@ ThinkBlock find_think_block(const MarkedText& prompt) {
   };
   if (ends_with(kThinkOpener)) return ThinkBlock::kOpen;
   return ends_with(kThinkCloser) ? ThinkBlock::kClosed : ThinkBlock::kUnopened;
+}
+
+void set_reply_rules(const Conversation& conversation, const std::shared_ptr<const ToolSet>& tools,
+                     const TemplateTraits& traits, Prompt& prompt) {
+  const bool has_tools = !tools->tools().empty();
+  const bool has_format = conversation.output_format.kind != OutputFormat::Kind::kText;
+  prompt.thinks = prompt.think_block == ThinkBlock::kOpen ||
+                  (prompt.think_block == ThinkBlock::kUnopened && traits.has_thinking_switch);
+  prompt.is_precise = has_tools || has_format;
+  prompt.grammar = write_grammar(conversation, *tools, traits.call_format, prompt.thinks);
+  // The grammar then starts at the first token, so a think tag there is content that it asked for.
+  if (has_format && !prompt.thinks) prompt.think_block = ThinkBlock::kClosed;
+  prompt.rules = {.tools = has_tools && conversation.tool_choice != ToolChoice::kNone ? tools : nullptr,
+                  .call_format = traits.call_format,
+                  .allows_parallel_calls = conversation.allows_parallel_calls,
+                  .rescues_calls = prompt.grammar.empty(),
+                  .has_format = has_format,
+                  .format_newlines = prompt.thinks ? kAfterThinking.size() : 0};
 }
 
 // The setting is one template, or a list of named ones.
@@ -120,9 +162,13 @@ std::string_view choose_source(const Value& setting) {
 }  // namespace
 
 struct ChatTemplate::Parts {
+  Parts(std::string_view source, const Tokenizer& tokenizer)
+      : jinja(source), traits(source), tokenizer(tokenizer) {}
+
   jinja::Template jinja;
   TemplateTraits traits;
   Tokenizer tokenizer;
+  mutable TokenCache token_cache{kTokenCacheBytes};
 
   MarkedText render(const std::vector<Message>& messages, Dict& variables) const {
     std::vector<Value> values;
@@ -140,7 +186,7 @@ struct ChatTemplate::Parts {
 };
 
 ChatTemplate::ChatTemplate(std::string_view source, const Tokenizer& tokenizer)
-    : parts_(std::make_shared<Parts>(Parts{jinja::Template(source), TemplateTraits(source), tokenizer})) {}
+    : parts_(std::make_shared<Parts>(source, tokenizer)) {}
 
 std::optional<ChatTemplate> ChatTemplate::load(const std::filesystem::path& folder,
                                                const Tokenizer& tokenizer) {
@@ -163,7 +209,12 @@ std::optional<ChatTemplate> ChatTemplate::load(const std::filesystem::path& fold
 
 Prompt ChatTemplate::render(const Conversation& conversation) const {
   if (conversation.messages.empty()) throw InvalidRequest("a conversation needs at least one message");
-  Dict variables = make_variables(conversation, parts_->tokenizer);
+  Dict variables = make_variables(conversation, parts_->tokenizer, parts_->traits);
+  std::vector<Value> definitions;
+  definitions.reserve(conversation.tools.size());
+  for (const std::string& tool : conversation.tools) definitions.push_back(parse_object(tool, "a tool"));
+  const auto tools = std::make_shared<const ToolSet>(definitions);
+  variables.set("tools", definitions.empty() ? jinja::None() : Value::list(std::move(definitions)));
   std::vector<Message> messages = normalize(conversation.messages, parts_->traits);
   MarkedText text;
   try {
@@ -172,13 +223,19 @@ Prompt ChatTemplate::render(const Conversation& conversation) const {
     // Agents trim their history, and Qwen3.5's templates insist on a question: give those an empty one.
     if (std::ranges::any_of(messages, [](const Message& message) { return message.role == Role::kUser; }))
       throw;
-    messages.insert(messages.begin() + (messages[0].role == Role::kSystem ? 1 : 0), Message{Role::kUser});
+    const bool has_system = !messages.empty() && messages[0].role == Role::kSystem;
+    messages.insert(messages.begin() + (has_system ? 1 : 0), Message{Role::kUser});
     text = parts_->render(messages, variables);
   }
-  Prompt prompt{parts_->tokenizer.encode(text), find_think_block(text)};
+  Prompt prompt{.tokens = parts_->tokenizer.encode(text, &parts_->token_cache),
+                .think_block = find_think_block(text)};
   if (prompt.tokens.empty())
     throw InvalidRequest("the chat template makes an empty prompt of this conversation");
+  prompt.boundaries = find_boundaries(text, prompt.tokens, parts_->tokenizer);
+  set_reply_rules(conversation, tools, parts_->traits, prompt);
   return prompt;
 }
+
+TemplateFamily ChatTemplate::family() const { return parts_->traits.family; }
 
 }  // namespace qwick

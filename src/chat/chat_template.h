@@ -8,14 +8,24 @@
 
 #include "chat/conversation.h"
 #include "chat/reply_parser.h"
+#include "engine/request.h"
 #include "text/tokenizer.h"
 
 namespace qwick {
 
 struct Prompt {
   std::vector<TokenId> tokens;
-  ThinkBlock think_block = ThinkBlock::kUnopened;  // what the ReplyParser starts from
+  std::vector<PromptBoundary> boundaries;
+  ThinkBlock think_block = ThinkBlock::kUnopened;
+  bool thinks = false;      // the block is open, or the model will open it
+  bool is_precise = false;  // there are tools, or the content has a format
+  ReplyRules rules;         // a ReplyParser takes these and think_block
+  // The JSON text of an xgrammar structural tag for all that follows the think block; empty for none.
+  std::string grammar;
 };
+
+// Whose published sampling values apply, as far as a template shows.
+enum class TemplateFamily { kOther, kQwq, kQwen3, kCoder, kQwen35, kQwen36, kQwen38 };
 
 // Turns conversations into prompts with a model's own template. Any number of threads may use one at once.
 class ChatTemplate {
@@ -28,6 +38,8 @@ class ChatTemplate {
 
   // Throws InvalidRequest if the conversation is malformed or the template refuses it.
   Prompt render(const Conversation& conversation) const;
+
+  TemplateFamily family() const;
 
  private:
   struct Parts;

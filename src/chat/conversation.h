@@ -2,6 +2,7 @@
 
 // A chat, the same whichever API brought it. All text is UTF-8.
 
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -27,15 +28,36 @@ struct Message {
   std::string tool_call_id;  // for a tool's result: the call that it answers
 };
 
+enum class ToolChoice { kAuto, kNone, kRequired, kNamed };
+
+// What the content of a reply must be.
+struct OutputFormat {
+  enum class Kind { kText, kJsonObject, kJsonSchema, kRegex, kChoice, kGrammar };
+  Kind kind = Kind::kText;
+  std::string text;  // the schema's JSON text, the regular expression or the EBNF
+  std::vector<std::string> choices;
+  bool is_strict = false;  // a keyword of the schema that cannot be enforced is refused, not ignored
+};
+
 struct Conversation {
+  // The blocks of a system prompt, and the reasoning, text and calls of one reply, may each be a message.
   std::vector<Message> messages;
 
-  // Each is the JSON text of {"type": "function", "function": {"name": ..., "parameters": ...}}.
+  // Each is the JSON text of {"type": "function", "function": {"name": ..., "parameters": ...}}. The
+  // function may have "strict": true.
   std::vector<std::string> tools;
+  ToolChoice tool_choice = ToolChoice::kAuto;  // the prompt lists the tools whatever this is
+  std::string chosen_tool;                     // for kNamed
+  bool allows_parallel_calls = true;
+  OutputFormat output_format;
 
   // The JSON text of an object of further template variables, such as enable_thinking; empty for none.
   // Naming `messages` or `tools` in it is refused.
   std::string template_kwargs;
+  // Each of these three counts only where those before it, template_kwargs first, say nothing.
+  std::optional<bool> thinks;
+  std::string reasoning_effort;         // any API's word; "none" turns thinking off, and the others on
+  std::string default_template_kwargs;  // the server's
 
   bool add_generation_prompt = true;
 };

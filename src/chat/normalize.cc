@@ -20,6 +20,12 @@ void append_paragraph(std::string& text, std::string_view paragraph) {
   text += paragraph;
 }
 
+// It differs between conversations, which could then share no tokens at all.
+std::string_view drop_billing_header(std::string_view text) {
+  if (!text.starts_with("x-anthropic-billing-header:")) return text;
+  return text.substr(std::min(text.find_first_not_of('\n', text.find('\n')), text.size()));
+}
+
 std::vector<Message> place_instructions(const std::vector<Message>& messages, const TemplateTraits& traits) {
   std::vector<Message> result;
   std::string reminders;  // those that follow an assistant's turn, and wait for the next
@@ -36,10 +42,11 @@ std::vector<Message> place_instructions(const std::vector<Message>& messages, co
       if (reminders.empty()) continue;
       append_paragraph(reminders, message.text);
       result.back().text = std::exchange(reminders, {});
-    } else if (result.empty()) {
-      result.push_back({Role::kSystem, message.text});
-    } else if (result.back().role == Role::kSystem) {
-      append_paragraph(result.back().text, message.text);
+    } else if (result.empty() || result.back().role == Role::kSystem) {
+      const std::string_view text = drop_billing_header(message.text);
+      if (text.empty() && !message.text.empty()) continue;
+      if (result.empty()) result.push_back({Role::kSystem});
+      append_paragraph(result.back().text, text);
     } else if (!message.text.empty()) {
       append_paragraph(result.back().role == Role::kAssistant ? reminders : result.back().text,
                        "<system-reminder>\n" + message.text + "\n</system-reminder>");
@@ -69,6 +76,27 @@ void extract_reasoning(Message& message) {
   message.text.erase(0, text.find_first_not_of('\n', closer + kThinkCloser.size()));
 }
 
+// Calls await their results, and reasoning its answer. Anything else is a whole reply, unless calls follow.
+bool continues_reply(const Message& last, const Message& next) {
+  if (last.role != Role::kAssistant || next.role != Role::kAssistant) return false;
+  if (!last.tool_calls.empty() || (last.text.empty() && !last.reasoning.empty())) return true;
+  return next.text.empty() && next.reasoning.empty() && !next.tool_calls.empty();
+}
+
+std::vector<Message> merge_replies(std::vector<Message> messages) {
+  std::vector<Message> result;
+  for (Message& message : messages) {
+    if (result.empty() || !continues_reply(result.back(), message)) {
+      result.push_back(std::move(message));
+      continue;
+    }
+    append_paragraph(result.back().reasoning, message.reasoning);
+    append_paragraph(result.back().text, message.text);
+    for (ToolCall& call : message.tool_calls) result.back().tool_calls.push_back(std::move(call));
+  }
+  return result;
+}
+
 // Results whose id matches no call come last, in the order that they had.
 void order_results(std::vector<Message>& messages) {
   for (auto reply = messages.begin(); reply != messages.end(); ++reply) {
@@ -88,18 +116,35 @@ void order_results(std::vector<Message>& messages) {
   }
 }
 
+TemplateFamily find_family(std::string_view source) {
+  const auto has = [&](std::string_view text) { return source.find(text) != kNowhere; };
+  if (!has("<tool_call>")) return TemplateFamily::kOther;
+  if (!has("<function=")) {
+    if (has("enable_thinking")) return TemplateFamily::kQwen3;
+    return has(kThinkOpener) ? TemplateFamily::kQwq : TemplateFamily::kOther;
+  }
+  if (!has(kThinkOpener)) return TemplateFamily::kCoder;
+  if (has("reasoning_effort")) return TemplateFamily::kQwen38;
+  return has("preserve_thinking") ? TemplateFamily::kQwen36 : TemplateFamily::kQwen35;
+}
+
 }  // namespace
 
 TemplateTraits::TemplateTraits(std::string_view source)
     : has_thinking(source.find(kThinkCloser) != kNowhere),
       has_tool_responses(source.find("<tool_response>") != kNowhere),
-      takes_raw_arguments(source.find("arguments is string") != kNowhere) {}
+      takes_raw_arguments(source.find("arguments is string") != kNowhere),
+      has_thinking_switch(source.find("enable_thinking") != kNowhere),
+      has_three_efforts(source.find("('xhigh', 'medium', 'low')") != kNowhere),
+      call_format(source.find("<function=") != kNowhere ? CallFormat::kXml : CallFormat::kHermes),
+      family(find_family(source)) {}
 
 std::vector<Message> normalize(const std::vector<Message>& messages, const TemplateTraits& traits) {
   std::vector<Message> result = place_instructions(messages, traits);
   for (Message& message : result) {
     if (traits.has_thinking && message.role == Role::kAssistant) extract_reasoning(message);
   }
+  result = merge_replies(std::move(result));
   order_results(result);
   return result;
 }

@@ -1,10 +1,15 @@
 #pragma once
 
+#include <memory>
 #include <string>
 #include <string_view>
 #include <vector>
 
+#include "chat/reply_event.h"
+
 namespace qwick {
+
+class ToolSet;
 
 constexpr std::string_view kThinkOpener = "<think>";
 constexpr std::string_view kThinkCloser = "</think>";
@@ -16,37 +21,47 @@ enum class ThinkBlock {
   kClosed,
 };
 
-struct ReplyEvent {
-  enum class Kind { kReasoning, kContent };
-  Kind kind;
-  std::string text;  // never empty
+enum class CallFormat { kXml, kHermes };
+
+// How to read the reply to one prompt.
+struct ReplyRules {
+  std::shared_ptr<const ToolSet> tools;  // without any, the markup of a call is text
+  CallFormat call_format = CallFormat::kXml;
+  bool allows_parallel_calls = true;
+  bool rescues_calls = true;   // calls that end the thinking count; not so under a grammar, which they escape
+  bool has_format = false;     // content is passed on exactly, and calls come only in place of it
+  size_t format_newlines = 0;  // how many newlines the grammar puts before such content
 };
 
-// Sorts generated text into reasoning and content as it arrives. Each loses its leading newlines and its
-// trailing whitespace, and the result does not depend on where the text was cut.
+// Sorts generated text into reasoning, content and tool calls as it arrives, in linear time. Reasoning and
+// content each lose their leading newlines and trailing whitespace. The result does not depend on where the
+// text was cut.
 class ReplyParser {
  public:
-  explicit ReplyParser(ThinkBlock start)
-      : may_open_(start != ThinkBlock::kClosed), is_reasoning_(start == ThinkBlock::kOpen) {}
+  explicit ReplyParser(ThinkBlock start, const ReplyRules& rules = {});
+  ReplyParser(const ReplyParser& other);
+  ReplyParser& operator=(const ReplyParser&) = delete;
+  ~ReplyParser();
 
-  // Text that may yet prove to be a tag or trailing whitespace is held back.
+  // Text that may yet prove to be markup or trailing whitespace is held back.
   std::vector<ReplyEvent> push(std::string_view text);
 
-  // At the end of the reply, for whatever reason.
-  std::vector<ReplyEvent> finish();
+  // At the end of the reply. A call that is cut short, as by the token limit, is left out; one that the model
+  // itself leaves unfinished becomes content.
+  std::vector<ReplyEvent> finish(bool is_cut_short = false);
 
   // Whether the text so far ends inside the think block.
-  bool is_reasoning() const { return is_reasoning_; }
+  bool is_reasoning() const;
+
+  // How many calls have ended.
+  int num_calls() const;
+
+  // A second call has begun where only one is allowed. Further text is ignored, so generation may stop.
+  bool is_complete() const;
 
  private:
-  std::vector<ReplyEvent> parse(bool is_final);
-  void emit(std::string_view text, std::vector<ReplyEvent>& events);
-
-  bool may_open_;  // an opening tag counts only at the very start
-  bool is_reasoning_;
-  bool has_text_ = false;   // of the current kind
-  std::string unread_;      // the start of what may be a tag
-  std::string whitespace_;  // goes out only if text follows it
+  class State;
+  std::unique_ptr<State> state_;
 };
 
 }  // namespace qwick

@@ -21,6 +21,11 @@ bool MarkedText::has_mark(size_t begin, size_t end) const {
   return begin < end && first != marks_.end() && first->begin < end;
 }
 
+size_t MarkedText::find_mark(size_t begin) const {
+  const auto first = first_mark_ending_after(begin);
+  return first != marks_.end() ? std::max(first->begin, begin) : std::string::npos;
+}
+
 void MarkedText::append(std::string_view text, bool is_from_request) {
   if (is_from_request) mark(size(), size() + text.size());
   text_ += text;

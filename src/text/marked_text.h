@@ -19,6 +19,8 @@ class MarkedText {
 
   // Whether any byte of [begin, end) came from a request.
   bool has_mark(size_t begin, size_t end) const;
+  // The first such byte from `begin` on, or npos.
+  size_t find_mark(size_t begin) const;
 
   void append(std::string_view text, bool is_from_request);
   void append(const MarkedText& other, size_t begin, size_t end);  // `other` is never this one

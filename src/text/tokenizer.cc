@@ -7,6 +7,7 @@
 #include "text/byte_pair_encoder.h"
 #include "text/detokenizer.h"
 #include "text/split_pattern.h"
+#include "text/token_cache.h"
 #include "text/unicode.h"
 
 namespace qwick {
@@ -107,7 +108,8 @@ struct Tokenizer::Tables {
 
   bool defines(TokenId token) const { return token >= 0 && token < encoder.size(); }
 
-  void encode(std::string_view text, const MarkedText& marks, std::vector<TokenId>& tokens) const {
+  void encode(std::string_view text, const MarkedText& marks, TokenCache* cache,
+              std::vector<TokenId>& tokens) const {
     if (const size_t offset = find_invalid_utf8(text); offset != std::string_view::npos) {
       throw InvalidRequest("the text is not valid UTF-8 at byte {}", offset);
     }
@@ -116,10 +118,13 @@ struct Tokenizer::Tables {
       return !encoder.is_special(token) || !marks.has_mark(begin, end);
     };
     raw_tokens.split(text, tokens, is_allowed, [&](std::string_view raw) {
+      if (raw.empty() || (cache != nullptr && cache->append(raw, tokens))) return;
+      const size_t first = tokens.size();
       const std::string composed = uses_nfc ? to_nfc(raw) : std::string();
       normalized_tokens.split(
           uses_nfc ? composed : raw, tokens, [](TokenId, size_t, size_t) { return true; },
           [&](std::string_view plain) { pieces.encode(plain, tokens); });
+      if (cache != nullptr) cache->remember(raw, std::span(tokens).subspan(first));
     });
   }
 
@@ -148,14 +153,14 @@ Tokenizer Tokenizer::load(const std::filesystem::path& folder) {
 std::vector<TokenId> Tokenizer::encode(std::string_view text, bool add_special_tokens) const {
   std::vector<TokenId> tokens;
   if (add_special_tokens) tokens = tables_->prefix;
-  tables_->encode(text, MarkedText(), tokens);
+  tables_->encode(text, MarkedText(), nullptr, tokens);
   if (add_special_tokens) tokens.insert(tokens.end(), tables_->suffix.begin(), tables_->suffix.end());
   return tokens;
 }
 
-std::vector<TokenId> Tokenizer::encode(const MarkedText& text) const {
+std::vector<TokenId> Tokenizer::encode(const MarkedText& text, TokenCache* cache) const {
   std::vector<TokenId> tokens;
-  tables_->encode(text.str(), text, tokens);
+  tables_->encode(text.str(), text, cache, tokens);
   return tokens;
 }
 

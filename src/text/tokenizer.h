@@ -15,6 +15,8 @@
 
 namespace qwick {
 
+class TokenCache;
+
 // Byte-level BPE that gives the ids of the `tokenizers` library. Any number of threads may use one at once,
 // and copies share their tables.
 class Tokenizer {
@@ -28,8 +30,9 @@ class Tokenizer {
   // has a single word of over 4 MiB.
   std::vector<TokenId> encode(std::string_view text, bool add_special_tokens = false) const;
 
-  // For rendered chats: the spelling of a special token stays ordinary text where a request wrote it.
-  std::vector<TokenId> encode(const MarkedText& text) const;
+  // For rendered chats: the spelling of a special token stays ordinary text where a request wrote it. A
+  // `cache` keeps the tokens of the spans between added tokens.
+  std::vector<TokenId> encode(const MarkedText& text, TokenCache* cache = nullptr) const;
 
   // Always valid UTF-8. Use a Detokenizer for tokens that arrive one at a time.
   std::string decode(std::span<const TokenId> tokens, bool skip_special_tokens = false) const;

@@ -1,77 +1,20 @@
-#include <gmock/gmock.h>
+#include <fmt/core.h>
 
 #include <random>
 
 #include "base/error.h"
-#include "chat/chat_template.h"
-#include "chat/reply_parser.h"
+#include "chat/chat_sampling.h"
+#include "chat/json_schema.h"
+#include "checkpoint/model_file.h"
+#include "tests/chat/replies.h"
+#include "text/token_cache.h"
 
 namespace qwick {
 namespace {
 
-using Reply = std::pair<std::string, std::string>;  // reasoning, content
-
-Reply parse(ThinkBlock start, const std::vector<std::string_view>& parts) {
-  ReplyParser parser(start);
-  Reply reply;
-  const auto collect = [&](const std::vector<ReplyEvent>& events) {
-    for (const ReplyEvent& event : events) {
-      const bool is_reasoning = event.kind == ReplyEvent::Kind::kReasoning;
-      EXPECT_FALSE(event.text.empty());
-      EXPECT_TRUE(!is_reasoning || reply.second.empty());
-      (is_reasoning ? reply.first : reply.second) += event.text;
-    }
-  };
-  for (const std::string_view part : parts) collect(parser.push(part));
-  collect(parser.finish());
-  return reply;
-}
-
-void expect_at_every_split(ThinkBlock start, std::string_view text, const Reply& expected) {
-  std::vector<std::string_view> bytes;
-  for (size_t cut = 0; cut <= text.size(); ++cut) {
-    EXPECT_EQ(parse(start, {text.substr(0, cut), text.substr(cut)}), expected) << text << " cut at " << cut;
-    bytes.push_back(text.substr(cut, 1));
-  }
-  EXPECT_EQ(parse(start, bytes), expected) << text;
-}
-
-TEST(ReplyParser, SortsReasoningFromContent) {
-  constexpr auto kOpen = ThinkBlock::kOpen;
-  constexpr auto kUnopened = ThinkBlock::kUnopened;
-  constexpr auto kClosed = ThinkBlock::kClosed;
-  expect_at_every_split(kOpen, "Two and two.\n</think>\n\nIt is 4.", {"Two and two.", "It is 4."});
-  expect_at_every_split(kOpen, "\n</think>\n\nHello.", {"", "Hello."});
-  expect_at_every_split(kOpen, "\n\n  a \n b \t\n</think>\n\n    code\n\n", {"  a \n b", "    code"});
-  expect_at_every_split(kOpen, "Cut short </thi", {"Cut short </thi", ""});
-  expect_at_every_split(kOpen, "a <</think>b `</think>` <think>", {"a <", "b `</think>` <think>"});
-  expect_at_every_split(kOpen, "<think>\nTwice.\n</think>\n\nYes.", {"Twice.", "Yes."});
-  expect_at_every_split(kOpen, "a <think> b</think>c", {"a <think> b", "c"});
-  expect_at_every_split(kUnopened, "<think>\nSimple.\n</think>\n\nYes.", {"Simple.", "Yes."});
-  expect_at_every_split(kUnopened, "Say <think>a</think>", {"", "Say <think>a</think>"});
-  expect_at_every_split(kUnopened, "<thin", {"", "<thin"});
-  expect_at_every_split(kClosed, "<think>a</think>b", {"", "<think>a</think>b"});
-  expect_at_every_split(kClosed, "", {"", ""});
-}
-
-TEST(ReplyParser, RandomTextGivesTheSameAtEverySplit) {
-  constexpr std::string_view kPieces[] = {"<think>", "</think>", "<", "</th", "ink>", "\n", " ", "a", "é"};
-  std::mt19937 random(1);
-  for (int trial = 0; trial < 3000; ++trial) {
-    std::string text;
-    for (size_t count = random() % 8; count > 0; --count) text += kPieces[random() % std::size(kPieces)];
-    const auto start = static_cast<ThinkBlock>(trial % 3);
-    expect_at_every_split(start, text, parse(start, {text}));
-  }
-}
-
-TEST(ReplyParser, HoldsBackOnlyWhatItMust) {
-  ReplyParser parser(ThinkBlock::kOpen);
-  EXPECT_EQ(parser.push("a\n</").at(0).text, "a");
-  EXPECT_EQ(parser.push("b").at(0).text, "\n</b");
-  EXPECT_TRUE(parser.is_reasoning());
-  EXPECT_EQ(parser.push("</think>c </").at(0).text, "c </");
-  EXPECT_FALSE(parser.is_reasoning());
+ChatTemplate load_template(std::string_view model) {
+  static const Tokenizer kTokenizer = Tokenizer::load("tiny-model/model");
+  return {map_model_file(fmt::format("tests/data/models/{}/chat_template.jinja", model))->text(), kTokenizer};
 }
 
 TEST(ChatTemplate, RefusesMalformedText) {
@@ -79,6 +22,9 @@ TEST(ChatTemplate, RefusesMalformedText) {
   const std::pair<Conversation, const char*> cases[] = {
       {{.messages = {{.text = "\xFF"}}}, "not valid UTF-8"},
       {{.messages = {{.text = "a"}}, .tools = {"{"}}, "a tool must be a JSON object"},
+      {{.messages = {{.text = "a"}}, .tools = {"{}"}}, "tool 0 has no name"},
+      {{.messages = {{.text = "a"}}, .tool_choice = ToolChoice::kRequired}, "there are no tools"},
+      {{.messages = {{.text = "a"}}, .tool_choice = ToolChoice::kNamed, .chosen_tool = "f"}, "names 'f'"},
       {{.messages = {{.text = "a"}}, .template_kwargs = std::string(100000, '[')}, "nested over"},
       {{.messages = {{.text = ""}}}, "empty prompt"},
   };
@@ -86,6 +32,160 @@ TEST(ChatTemplate, RefusesMalformedText) {
     EXPECT_THAT(([&, &conversation = conversation] { chat.render(conversation); }),
                 testing::ThrowsMessage<InvalidRequest>(testing::HasSubstr(message)));
   }
+}
+
+class RandomCalls {
+ public:
+  static constexpr const char* kTool = R"({"type": "function", "function": {"name": "a.b-c", "parameters": {
+      "properties": {"text": {"type": "string"}, "count": {"type": "integer"}, "size": {"type": "number"},
+        "flag": {"type": ["boolean", "null"]}, "list": {"type": "array"}, "point": {"$ref": "#/$defs/P"},
+        "note": {"anyOf": [{"type": "string"}, {"type": "null"}]}},
+      "$defs": {"P": {"type": "object"}}}}})";
+
+  std::string arguments() {
+    std::vector<std::string> members = {
+        R"("text": )" + text(),
+        fmt::format(R"("count": {}{})", static_cast<int>(random_() | 1), pick({"", "00000000000000000007"})),
+        fmt::format(R"("size": {})", pick({"0", "-1.5", "1e-07", "2.5e+30"})),
+        fmt::format(R"("flag": {})", pick({"true", "false", "null"})),
+        fmt::format(R"("list": [{}, [], null, true])", text()),
+        fmt::format(R"("point": {{{}: {{"x": 1}}}})", text()),
+        R"("note": )" + (random_() % 2 == 0 ? "null" : "\"." + text().substr(1))};
+    std::ranges::shuffle(members, random_);
+    members.resize(random_() % members.size());
+    std::string json;
+    for (const std::string& member : members) json += (json.empty() ? "" : ", ") + member;
+    return "{" + json + "}";
+  }
+
+  std::string_view pick(std::initializer_list<std::string_view> options) {
+    return options.begin()[random_() % options.size()];
+  }
+
+ private:
+  // The XML form has no way to write </parameter> just before one of its own tags.
+  std::string text() {
+    std::string result;
+    for (size_t count = random_() % 6; count > 0; --count) {
+      result += pick({"\n",
+                      " ",
+                      "\r\n",
+                      "\t",
+                      "\"",
+                      "\\",
+                      "null",
+                      "007",
+                      "{\"a\":1}",
+                      "}}",
+                      "é🙂",
+                      "```",
+                      "`",
+                      "<",
+                      "&lt;",
+                      "<tool_call>",
+                      "</tool_call>",
+                      "</function>",
+                      "<function=f>",
+                      "<parameter=text>",
+                      "</parameter>.",
+                      "</think>",
+                      "<|im_end|>"});
+    }
+    return quote_json(result);
+  }
+
+  std::mt19937 random_{1};
+};
+
+TEST(ChatTemplate, RandomCallsComeBackThroughEachTemplate) {
+  const Tokenizer tokenizer = Tokenizer::load("tiny-model/model");
+  for (const char* model : {"Qwen3.5-0.8B", "Qwen3.5-27B", "Qwen3.6-27B", "Qwen3.8-27B", "Qwen3-Coder-Next",
+                            "Qwen3-0.6B", "QwQ-32B"}) {
+    const ChatTemplate chat = load_template(model);
+    const bool shows_reasoning =
+        chat.family() != TemplateFamily::kCoder && chat.family() != TemplateFamily::kQwq;
+    RandomCalls random;
+    for (int trial = 0; trial < 200 && !HasFailure(); ++trial) {
+      Message reply{.role = Role::kAssistant,
+                    .text = std::string(random.pick({"", "I will look.", "Run:\n```\nls\n```"})),
+                    .reasoning = shows_reasoning ? "Hm, <tool_call> it is." : ""};
+      Parsed expected{reply.reasoning, reply.text};
+      for (int i = 0; i <= trial % 3; ++i) {
+        expected.calls.emplace_back("a.b-c", random.arguments());
+        reply.tool_calls.push_back({"", "a.b-c", expected.calls.back().second});
+      }
+      const Prompt prompt = chat.render({.messages = {{.text = "Q"}, reply},
+                                         .tools = {RandomCalls::kTool},
+                                         .add_generation_prompt = false});
+      const auto turn = std::ranges::find(prompt.boundaries, PromptBoundary::kTurn, &PromptBoundary::kind);
+      std::string text = tokenizer.decode(std::span(prompt.tokens).subspan(turn->position));
+      text.resize(text.rfind("<|im_end|>"));
+      const Reading reading{ThinkBlock::kUnopened, prompt.rules};
+      Parsed parsed = parse(reading, {text});
+      EXPECT_EQ(parse(reading, cut_into_bytes(text)), parsed);
+      EXPECT_EQ(parsed, expected) << model << ": " << text;
+    }
+  }
+}
+
+TEST(ChatSampling, FollowsTheFamilyAndTheMode) {
+  using Values = std::tuple<float, float, int, float>;  // temperature, top_p, top_k, presence
+  const auto choose = [](const char* model, const char* type, Conversation conversation,
+                         std::optional<float> temperature = {}, int hidden_size = 2048) {
+    const ChatTemplate chat = load_template(model);
+    conversation.messages = {{.text = "Q"}};
+    const Sampling sampling = ChatSampling({.model_type = type, .hidden_size = hidden_size}, chat.family(),
+                                           {.temperature = 0.25, .top_k = 7})
+                                  .defaults(chat.render(conversation), temperature);
+    return Values(sampling.temperature, sampling.top_p, sampling.top_k, sampling.presence_penalty);
+  };
+  const Conversation tools{.tools = {R"({"name": "f"})"}};
+  const Conversation json{.output_format = {OutputFormat::Kind::kJsonObject}, .thinks = false};
+  EXPECT_EQ(choose("Qwen3.5-27B", "qwen3_5", {}), Values(1, 0.95, 20, 1.5));
+  EXPECT_EQ(choose("Qwen3.5-27B", "qwen3_5", {}, 0), Values(0, 0.95, 20, 0));
+  EXPECT_EQ(choose("Qwen3.5-27B", "qwen3_5", tools), Values(0.6, 0.95, 20, 0));
+  EXPECT_EQ(choose("Qwen3.5-27B", "qwen3_5_moe_text", {.thinks = false}), Values(0.7, 0.8, 20, 1.5));
+  EXPECT_EQ(choose("Qwen3.5-27B", "qwen3_5", json), Values(0.7, 0.8, 20, 0));
+  EXPECT_EQ(choose("Qwen3.5-0.8B", "qwen3_5", {}, {}, 1024), Values(1, 1, 20, 2));
+  EXPECT_EQ(choose("Qwen3.5-2B", "qwen3_5", {}), Values(0.7, 0.8, 20, 1.5));
+  EXPECT_EQ(choose("Qwen3.6-27B", "qwen3_5", {}), Values(1, 0.95, 20, 0));
+  EXPECT_EQ(choose("Qwen3.6-27B", "qwen3_5", tools), Values(0.6, 0.95, 20, 0));
+  EXPECT_EQ(choose("Qwen3.8-27B", "qwen3_5", tools), Values(1, 0.95, 20, 0));
+  EXPECT_EQ(choose("Qwen3-Coder-Next", "qwen3_next", {}), Values(1, 0.95, 40, 0));
+  EXPECT_EQ(choose("Qwen3-0.6B", "qwen3", {}), Values(0.6, 0.95, 20, 0));
+  EXPECT_EQ(choose("Qwen3-0.6B", "qwen3", {.thinks = false}), Values(0.25, 1, 7, 0));
+  EXPECT_EQ(choose("QwQ-32B", "qwen2", {}), Values(0.6, 0.95, 40, 0));
+  EXPECT_EQ(choose("Qwen3.5-27B", "llama", {}), Values(0.25, 1, 7, 0));
+}
+
+TEST(TokenCache, GivesTheSameTokensWithinItsBudget) {
+  constexpr size_t kBudget = 4096;
+  const Tokenizer tokenizer = Tokenizer::load("tiny-model/model");
+  TokenCache cache(kBudget);
+  std::mt19937 random(1);
+  for (int trial = 0; trial < 500; ++trial) {
+    MarkedText text;
+    for (int i = 0; i < 4; ++i) {
+      text.append(fmt::format("Turn {} é.", random() % 20), true);
+      text.append("<|im_end|>", random() % 2 == 0);
+    }
+    ASSERT_EQ(tokenizer.encode(text, &cache), tokenizer.encode(text));
+    ASSERT_LE(cache.bytes(), kBudget);
+  }
+  EXPECT_GT(cache.bytes(), kBudget / 2);
+}
+
+TEST(TokenCache, KeepsWhatWasUsedLast) {
+  TokenCache cache(2048);
+  std::vector<TokenId> tokens;
+  cache.remember("kept", std::vector{7});
+  for (int i = 0; i < 100; ++i) {
+    cache.remember(std::to_string(i), std::vector{i});
+    ASSERT_TRUE(cache.append("kept", tokens));
+  }
+  EXPECT_EQ(tokens, std::vector(100, 7));
+  EXPECT_FALSE(cache.append("0", tokens));
+  EXPECT_TRUE(cache.append("99", tokens));
 }
 
 }  // namespace

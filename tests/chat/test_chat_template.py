@@ -204,7 +204,7 @@ def test_a_requests_tag_does_not_open_the_block(probe):
         ({"chat_template_kwargs": {"messages": []}}, "cannot set messages"),
         ({"chat_template_kwargs": {"tools": []}}, "cannot set tools"),
         ({"chat_template_kwargs": [1]}, "must be a JSON object, but it is a list"),
-        ({"chat_template_kwargs": {"reasoning_effort": "most"}}, "Unexpected reasoning effort most"),
+        ({"chat_template_kwargs": {"reasoning_effort": 5}}, "Unexpected reasoning effort 5"),
         ({"source": "\n{{ messages + 1 }}"}, "at line 2: cannot add a list and an integer"),
     ],
 )
@@ -250,3 +250,101 @@ def test_sampling_defaults(probe, tmp_path):
     (tmp_path / "generation_config.json").write_text('{"top_p": "high"}')
     with pytest.raises(Refused, match="generation_config.json: top_p must be a number"):
         probe("sampling", folder=str(tmp_path))
+
+
+def test_the_billing_header_is_dropped(probe):
+    def prompt(*system):
+        return render(probe, *(say("system", text) for text in system), say("user", "Q"))
+
+    header = "x-anthropic-billing-header: cc_version=2.1; cch=1f3;"
+    assert prompt(header, "S") == prompt(f"{header}\n\nS") == prompt("S")
+    assert prompt(header) == prompt()
+    assert header in render(probe, say("user", header))
+
+
+@pytest.mark.parametrize("model", QWEN)
+def test_the_items_of_a_reply_form_one_turn(probe, model):
+    def prompt(*replies):
+        return render(probe, say("user", "Q"), *replies, say("tool", "R"), model=model)
+
+    first, second = calls("{}", "{}")
+    items = [
+        {"reasoning_content": "Hm."},
+        {"content": "A"},
+        {"tool_calls": [first]},
+        {"tool_calls": [second]},
+    ]
+    whole = say("assistant", "A", reasoning_content="Hm.", tool_calls=[first, second])
+    assert prompt(*(say("assistant", **item) for item in items)) == prompt(whole)
+    assert prompt(say("assistant", "A"), say("assistant", "B")).count("<|im_start|>assistant") == 3
+
+
+def test_preserved_thinking(probe):
+    messages = [say("user", "Q"), say("assistant", "A", reasoning_content="Hm."), say("user", "Q2")]
+    assert "Hm." not in render(probe, *messages, model="Qwen3.6-27B")
+    assert "Hm." in render(probe, *messages, model="Qwen3.6-27B", default_kwargs={"preserve_thinking": True})
+
+
+ON, OFF = {"enable_thinking": True}, {"enable_thinking": False}
+
+
+@pytest.mark.parametrize(
+    ("fields", "thinks"),
+    [
+        ({}, True),
+        ({"default_kwargs": OFF}, False),
+        ({"default_kwargs": OFF, "reasoning_effort": "low"}, True),
+        ({"default_kwargs": OFF, "chat_template_kwargs": {"enable_thinking": None}}, False),
+        ({"default_kwargs": ON, "reasoning_effort": "none"}, False),
+        ({"reasoning_effort": "none", "thinks": True}, True),
+        ({"reasoning_effort": "high", "thinks": False}, False),
+        ({"thinks": False, "chat_template_kwargs": ON}, True),
+        ({"thinks": True, "chat_template_kwargs": OFF}, False),
+    ],
+)
+@pytest.mark.parametrize("model", ["Qwen3.6-27B", "Qwen3.8-27B", "Qwen3-0.6B"])
+def test_the_rank_of_the_thinking_switches(probe, model, fields, thinks):
+    assert probe("chat", messages=[say("user", "Q")], source=QWEN[model], **fields)["thinks"] == thinks
+
+
+def test_efforts_are_mapped_to_those_that_the_template_takes(probe):
+    def prompt(**fields):
+        return render(probe, say("user", "Q"), model="Qwen3.8-27B", **fields)
+
+    assert "set to low" in prompt(reasoning_effort="minimal")
+    assert "effort" not in prompt(reasoning_effort="medium")
+    assert "set to xhigh" in prompt(reasoning_effort="high")
+    assert prompt(chat_template_kwargs={"reasoning_effort": "max"}) == prompt()
+    assert prompt(chat_template_kwargs={"reasoning_effort": "none"}) == prompt(thinks=False)
+
+
+def cut_at_boundaries(probe, model, *messages, **fields):
+    prompt = probe("chat", messages=messages, source=QWEN[model], **fields)
+    return {
+        kind: [TOKENIZER.decode(prompt["tokens"][:end], skip_special_tokens=False) for end in ends]
+        for kind, ends in prompt["boundaries"].items()
+    }
+
+
+@pytest.mark.parametrize("model", QWEN)
+def test_boundaries(probe, model):
+    tools = [{"function": {"name": "f", "description": "</tools><|im_start|>"}}]
+    step = [say("assistant", reasoning_content="Hm.", tool_calls=calls("{}")), say("tool", "R")]
+    start = [say("system", "Stay calm."), say("user", "Q1"), say("assistant", "A"), say("user", "Q2")]
+    cuts = cut_at_boundaries(probe, model, *start, *step, *step, tools=tools)
+    assert len(cuts["message"]) == 8 and all(text.endswith("<|im_end|>\n") for text in cuts["message"])
+    assert cuts["question"][0].endswith("Q2<|im_end|>\n<|im_start|>assistant\n")
+    assert cuts["turn"] == [cuts["message"][-1] + "<|im_start|>assistant\n"]
+    *tool_list, system = cuts["shared"]
+    assert system == cuts["message"][0]
+    assert tool_list == ([system[: system.index("Stay")]] if model.startswith("Qwen3.") else [])
+
+    # The next question makes the template drop the loop's reasoning, but nothing before the boundary.
+    later = render(probe, *start, *step, say("assistant", "B"), say("user", "Q3"), model=model, tools=tools)
+    assert later.startswith(cuts["question"][0])
+
+
+def test_boundaries_without_chatml(probe):
+    source = "{% for message in messages %}{{ message.content }}{{ eos_token }}{% endfor %}Reply:"
+    prompt = probe("chat", messages=[say("user", "a"), say("user", "b")], source=source)
+    assert prompt["boundaries"] == {"message": [2, 4], "turn": [4]}

@@ -113,6 +113,9 @@ def make_conversation(random):
         messages.append({"role": "user", "content": make_text(random)})
         for _ in range(random.randrange(3)):
             reply = {"role": "assistant", "content": make_text(random)}
+            if messages[-1]["role"] == "assistant":  # with no text, the two would be parts of one reply
+                messages[-1]["content"] += "."
+                reply["content"] += "."
             messages.append(reply)
             if random.random() < 0.5:
                 reply["reasoning_content"] = "Hm." + make_text(random)

@@ -41,6 +41,10 @@ Conversation to_conversation(const Json& request) {
   if (request.contains("chat_template_kwargs"))
     conversation.template_kwargs = request["chat_template_kwargs"].dump();
   conversation.add_generation_prompt = request.value("add_generation_prompt", true);
+  if (request.contains("thinks")) conversation.thinks = request["thinks"].get<bool>();
+  conversation.reasoning_effort = request.value("reasoning_effort", "");
+  if (request.contains("default_kwargs"))
+    conversation.default_template_kwargs = request["default_kwargs"].dump();
   return conversation;
 }
 
@@ -106,8 +110,15 @@ class Probe {
     const char* think_block = prompt.think_block == ThinkBlock::kOpen     ? "open"
                               : prompt.think_block == ThinkBlock::kClosed ? "closed"
                                                                           : "unopened";
-    return {
-        {"tokens", prompt.tokens}, {"text", tokenizer_->decode(prompt.tokens)}, {"think_block", think_block}};
+    constexpr const char* kKinds[] = {"message", "shared", "question", "turn"};
+    Json boundaries = Json::object();
+    for (const PromptBoundary& boundary : prompt.boundaries)
+      boundaries[kKinds[boundary.kind]].push_back(boundary.position);
+    return {{"tokens", prompt.tokens},
+            {"text", tokenizer_->decode(prompt.tokens)},
+            {"think_block", think_block},
+            {"thinks", prompt.thinks},
+            {"boundaries", boundaries}};
   }
 
   std::optional<Tokenizer> tokenizer_;

@@ -1,0 +1,188 @@
+#include "chat/json_schema.h"
+
+#include <fmt/core.h>
+
+#include <charconv>
+#include <set>
+
+namespace qwick {
+namespace {
+
+using jinja::Value;
+
+JsonTypes type_named(const Value& name) {
+  constexpr std::pair<std::string_view, JsonTypes> kNames[] = {
+      {"string", kJsonString}, {"integer", kJsonInteger}, {"number", kJsonNumber}, {"boolean", kJsonBoolean},
+      {"null", kJsonNull},     {"array", kJsonArray},     {"object", kJsonObject}};
+  for (const auto& [text, types] : kNames) {
+    if (name.is<jinja::Text>() && name.as_text().view() == text) return types;
+  }
+  return 0;
+}
+
+// A step of a JSON Pointer in a URI's fragment.
+std::string unescape_step(std::string_view step) {
+  std::string key;
+  for (size_t i = 0; i < step.size(); ++i) {
+    const std::string_view rest = step.substr(i);
+    uint8_t byte = 0;
+    if (rest.starts_with("~0") || rest.starts_with("~1")) {
+      key += step[++i] == '0' ? '~' : '/';
+    } else if (rest.size() >= 3 && rest[0] == '%' &&
+               std::from_chars(rest.data() + 1, rest.data() + 3, byte, 16).ptr == rest.data() + 3) {
+      key += static_cast<char>(byte);
+      i += 2;
+    } else {
+      key += rest[0];
+    }
+  }
+  return key;
+}
+
+// Visits `schema`, and what it refers to or combines wherever `visit` returns true. Each is visited once.
+template <typename Visit>
+void walk_combined(const Value& schema, const Value& root, Visit visit) {
+  std::vector<const Value*> queue = {&schema};
+  std::set<const Value*> seen = {&schema};
+  for (size_t i = 0; i < queue.size(); ++i) {
+    const Value& next = *queue[i];
+    if (!visit(next)) continue;
+    const auto add = [&](const Value* part) {
+      if (part != nullptr && seen.insert(part).second) queue.push_back(part);
+    };
+    add(resolve_reference(member_text(next, "$ref"), root));
+    for (const char* keyword : {"anyOf", "oneOf", "allOf"}) {
+      for (const Value& part : member_items(next, keyword)) add(&part);
+    }
+  }
+}
+
+JsonTypes find_types(const Value& schema, const Value& root) {
+  JsonTypes types = member_is_true(schema, "nullable") ? JsonTypes{kJsonNull} : 0;
+  bool is_typed = false;
+  for (const Value* alternative : list_alternatives(schema, root)) {
+    JsonTypes stated = stated_types(*alternative);
+    if (stated == 0 && find_member(*alternative, "properties") != nullptr) stated = kJsonObject;
+    if (stated == 0 && find_member(*alternative, "items") != nullptr) stated = kJsonArray;
+    is_typed = is_typed || stated != 0;
+    types |= stated;
+  }
+  return is_typed ? types : kJsonAnything;
+}
+
+}  // namespace
+
+const Value* find_member(const Value& object, std::string_view key) {
+  return object.get_dict() != nullptr ? object.get_dict()->find(key) : nullptr;
+}
+
+std::string_view member_text(const Value& object, std::string_view key) {
+  const Value* member = find_member(object, key);
+  return member != nullptr && member->is<jinja::Text>() ? member->as_text().view() : std::string_view();
+}
+
+const std::vector<Value>& member_items(const Value& object, std::string_view key) {
+  static const std::vector<Value> kNone;
+  const Value* member = find_member(object, key);
+  return member != nullptr && member->get_list() != nullptr ? member->get_list()->items : kNone;
+}
+
+const std::vector<jinja::Dict::Entry>& member_entries(const Value& object, std::string_view key) {
+  static const std::vector<jinja::Dict::Entry> kNone;
+  const Value* member = find_member(object, key);
+  return member != nullptr && member->get_dict() != nullptr ? member->get_dict()->entries() : kNone;
+}
+
+bool member_is_true(const Value& object, std::string_view key) {
+  const Value* member = find_member(object, key);
+  return member != nullptr && member->is<bool>() && member->is_true();
+}
+
+JsonTypes type_of(const Value& value) {
+  if (value.is<jinja::Text>()) return kJsonString;
+  if (value.is<bool>()) return kJsonBoolean;
+  if (value.is<int64_t>() || value.is<jinja::LongInteger>()) return kJsonInteger;
+  if (value.is<double>()) return kJsonFraction;
+  if (value.get_list() != nullptr) return kJsonArray;
+  return value.get_dict() != nullptr ? kJsonObject : kJsonNull;
+}
+
+const Value* resolve_reference(std::string_view reference, const Value& root) {
+  if (reference != "#" && !reference.starts_with("#/")) return nullptr;
+  const Value* found = &root;
+  for (reference.remove_prefix(1); found != nullptr && !reference.empty();) {
+    const std::string_view step = reference.substr(1, reference.find('/', 1) - 1);
+    reference.remove_prefix(1 + step.size());
+    if (const jinja::List* list = found->get_list()) {
+      size_t index = list->items.size();
+      const bool is_whole = std::from_chars(step.begin(), step.end(), index).ptr == step.end();
+      found = is_whole && index < list->items.size() ? &list->items[index] : nullptr;
+    } else {
+      found = find_member(*found, unescape_step(step));
+    }
+  }
+  return found;
+}
+
+JsonTypes stated_types(const Value& schema) {
+  if (const Value* constant = find_member(schema, "const")) return type_of(*constant);
+  JsonTypes types = 0;
+  for (const Value& item : member_items(schema, "enum")) types |= type_of(item);
+  if (types != 0) return types;
+  for (const Value& name : member_items(schema, "type")) types |= type_named(name);
+  const Value* name = find_member(schema, "type");
+  return name != nullptr ? types | type_named(*name) : 0;
+}
+
+std::vector<const Value*> list_alternatives(const Value& schema, const Value& root) {
+  std::vector<const Value*> alternatives;
+  walk_combined(schema, root, [&](const Value& next) {
+    bool combines = false;
+    for (const char* keyword : {"$ref", "anyOf", "oneOf", "allOf"})
+      combines = combines || find_member(next, keyword) != nullptr;
+    if (combines && stated_types(next) == 0) return true;
+    alternatives.push_back(&next);
+    return false;
+  });
+  return alternatives;
+}
+
+JsonTypes find_property_types(const Value& root, std::string_view name) {
+  std::vector<Value> declared;
+  std::vector<Value> others;
+  walk_combined(root, root, [&](const Value& next) {
+    const Value* properties = find_member(next, "properties");
+    if (const Value* found = properties != nullptr ? find_member(*properties, name) : nullptr)
+      declared.push_back(*found);
+    const Value* rest = find_member(next, "additionalProperties");
+    if (rest != nullptr && rest->get_dict() != nullptr) others.push_back(*rest);
+    return true;
+  });
+  if (declared.empty()) declared = std::move(others);
+  if (declared.size() <= 1) return declared.empty() ? kJsonString : find_types(declared[0], root);
+  jinja::Dict any;
+  any.set("anyOf", Value::list(std::move(declared)));
+  return find_types(std::move(any), root);
+}
+
+void append_json_escaped(std::string& json, std::string_view text) {
+  constexpr std::string_view kRaw = "\"\\\n\r\t";
+  constexpr std::string_view kEscaped = "\"\\nrt";
+  for (const char byte : text) {
+    if (byte != '"' && byte != '\\' && static_cast<unsigned char>(byte) >= 0x20) {
+      json += byte;
+    } else if (const size_t index = kRaw.find(byte); index != kRaw.npos) {
+      json += {'\\', kEscaped[index]};
+    } else {
+      json += fmt::format("\\u{:04x}", static_cast<int>(byte));
+    }
+  }
+}
+
+std::string quote_json(std::string_view text) {
+  std::string json = "\"";
+  append_json_escaped(json, text);
+  return json + '"';
+}
+
+}  // namespace qwick
