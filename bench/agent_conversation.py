@@ -134,16 +134,11 @@ def main() -> None:
     arguments = parser.parse_args()
     start = time.monotonic()
     totals = run(arguments.url, arguments.model, os.environ.get("QWICK_API_KEY", "unused"))
-    print(
-        f"{totals.requests} requests in {time.monotonic() - start:.1f} s, {totals.prompt_tokens:,} prompt tokens"
-    )
-    print(
-        f"computed {totals.computed_tokens:,}, reused {1 - totals.computed_tokens / totals.prompt_tokens:.1%}"
-    )
+    seconds, computed = time.monotonic() - start, totals.computed_tokens
+    print(f"{totals.requests} requests in {seconds:.1f} s, with {totals.prompt_tokens:,} prompt tokens")
+    print(f"computed {computed:,}, and reused {1 - computed / totals.prompt_tokens:.1%}")
     if totals.new_tokens:
-        print(
-            f"new {totals.new_tokens:,}, so it computed {totals.computed_tokens / totals.new_tokens:.3f} times the least"
-        )
+        print(f"{totals.new_tokens:,} were new, so it computed {computed / totals.new_tokens:.3f} times the least")
 
 
 if __name__ == "__main__":
