@@ -37,8 +37,9 @@ TensorAccount account_for(const FileSource& source, const TensorLayout& layout,
 
 }  // namespace
 
-Checkpoint::Checkpoint(std::filesystem::path folder, LoadFormat format) : folder_(std::move(folder)) {
-  ConfigFile file = read_config(folder_);
+Checkpoint::Checkpoint(std::filesystem::path folder, LoadFormat format, const ConfigOverrides& overrides)
+    : folder_(std::move(folder)) {
+  ConfigFile file = read_config(folder_, overrides);
   if (format == LoadFormat::kDummy) {
     DummySource source(file.layout);
     tensors_ = read_decoder(file, source);

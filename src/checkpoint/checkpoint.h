@@ -6,7 +6,7 @@
 #include <vector>
 
 #include "base/mapped_file.h"
-#include "checkpoint/model_config.h"
+#include "checkpoint/config_file.h"
 #include "checkpoint/model_tensors.h"
 
 namespace qwick {
@@ -34,7 +34,8 @@ struct TensorAccount {
 class Checkpoint {
  public:
   // Throws Error for a model that is damaged, or that we cannot compute exactly.
-  explicit Checkpoint(std::filesystem::path folder, LoadFormat format = LoadFormat::kSafetensors);
+  explicit Checkpoint(std::filesystem::path folder, LoadFormat format = LoadFormat::kSafetensors,
+                      const ConfigOverrides& overrides = {});
 
   const std::filesystem::path& folder() const { return folder_; }
   const ModelConfig& config() const { return config_; }

@@ -4,13 +4,12 @@
 
 #include <algorithm>
 #include <array>
-#include <cmath>
-#include <nlohmann/json.hpp>
-#include <numbers>
 #include <optional>
 
 #include "base/error.h"
+#include "checkpoint/config_fields.h"
 #include "checkpoint/model_file.h"
+#include "checkpoint/rope_config.h"
 
 namespace qwick {
 namespace {
@@ -23,11 +22,9 @@ constexpr int kMaxHeads = 512;
 constexpr int kMaxHiddenSize = 1 << 16;
 constexpr int kMaxWidth = 1 << 18;
 constexpr int kMaxVocabSize = 1 << 22;
-constexpr int kMaxPositions = 1 << 26;
 constexpr size_t kMaxConfigBytes = size_t{32} << 20;
 
 constexpr int kMaxHeadsPerKvHead = 16;
-constexpr int kRotaryMultiple = 32;
 
 struct Family {
   std::string_view model_type;
@@ -50,88 +47,6 @@ constexpr std::array kFamilies = {
     Family{"llama"},
 };
 
-// A short form for messages. A nested value is not written out, since that would recurse as deep as it is.
-std::string describe(const json& value) {
-  constexpr size_t kMaxLength = 80;
-  if (!std::ranges::all_of(value, &json::is_primitive)) return fmt::format("a nested {}", value.type_name());
-  const std::string text = value.dump(-1, ' ', /*ensure_ascii=*/true);
-  return text.size() > kMaxLength ? text.substr(0, kMaxLength) + "..." : text;
-}
-
-// One object of a config. A null field counts as absent, and a getter with no fallback requires its field.
-class Fields {
- public:
-  Fields(const json& object, std::string prefix) : object_(&object), prefix_(std::move(prefix)) {}
-
-  const json* find(const char* key) const {
-    const auto found = object_->find(key);
-    return found == object_->end() || found->is_null() ? nullptr : &*found;
-  }
-
-  [[noreturn]] void refuse(const char* key, std::string_view need) const {
-    const json* value = find(key);
-    throw Error("{}{} is {}, but must be {}", prefix_, key, value != nullptr ? describe(*value) : "missing",
-                need);
-  }
-
-  // For a setting of which we implement one value, which is also its default.
-  void expect(const char* key, const json& only, std::string_view reason) const {
-    const json* value = find(key);
-    if (value != nullptr && *value != only) refuse(key, fmt::format("{}: {}", only.dump(), reason));
-  }
-
-  int count(const char* key, int most, std::optional<int> fallback = {}) const {
-    const json* value = find(key);
-    if (value == nullptr && fallback) return *fallback;
-    const double given = value != nullptr && value->is_number() ? value->get<double>() : 0;
-    if (given < 1 || given > most || given != std::floor(given)) {
-      refuse(key, fmt::format("a whole number from 1 to {}", most));
-    }
-    return static_cast<int>(given);
-  }
-
-  int width(const char* key, int most) const {
-    const int value = count(key, most);
-    if (value % kColumnMultiple != 0) refuse(key, fmt::format("a multiple of {}", kColumnMultiple));
-    return value;
-  }
-
-  double positive(const char* key, std::optional<double> fallback = {}) const {
-    const json* value = find(key);
-    if (value == nullptr && fallback) return *fallback;
-    const double given = value != nullptr && value->is_number() ? value->get<double>() : 0;
-    if (given < 1e-30 || given > 1e30) refuse(key, "a positive number");
-    return given;
-  }
-
-  bool flag(const char* key, bool fallback) const {
-    const json* value = find(key);
-    if (value != nullptr && !value->is_boolean()) refuse(key, "true or false");
-    return value != nullptr ? value->get<bool>() : fallback;
-  }
-
-  std::string text(const char* key, std::optional<std::string> fallback = {}) const {
-    const json* value = find(key);
-    if (value == nullptr && fallback) return *fallback;
-    if (value == nullptr || !value->is_string()) refuse(key, "a string");
-    return value->get<std::string>();
-  }
-
-  // An empty object counts as absent.
-  std::optional<Fields> section(const char* key) const {
-    const json* value = find(key);
-    if (value != nullptr && !value->is_object()) refuse(key, "an object");
-    if (value == nullptr || value->empty()) return std::nullopt;
-    return Fields(*value, prefix_ + key + ".");
-  }
-
-  bool has_sections() const { return std::ranges::any_of(*object_, &json::is_object); }
-
- private:
-  const json* object_;
-  std::string prefix_;
-};
-
 json read_object(const std::filesystem::path& path) {
   const auto file = map_model_file(path);
   if (file->text().size() > kMaxConfigBytes) {
@@ -144,6 +59,45 @@ json read_object(const std::filesystem::path& path) {
     throw Error("{} is not valid JSON: {:.200}", path.string(), failure.what());
   }
   throw Error("{} does not hold a JSON object", path.string());
+}
+
+json parse_overrides(const std::string& text) {
+  static constexpr int kMaxDepth = 32;
+  const auto limit_depth = [](int depth, json::parse_event_t /*event*/, json& /*value*/) {
+    if (depth > kMaxDepth) throw Error("--hf-overrides is nested more than {} deep", kMaxDepth);
+    return true;
+  };
+  try {
+    json object = json::parse(text, limit_depth);
+    if (object.is_object()) return object;
+  } catch (const json::exception& failure) {
+    throw Error("--hf-overrides is not valid JSON: {:.200}", failure.what());
+  }
+  throw Error("--hf-overrides must be a JSON object");
+}
+
+// Objects are merged at every depth, and a null removes a field.
+void apply_overrides(json overrides, json& root) {
+  // These are read from the top level. Any other field there is meant for the decoder, wherever that is.
+  for (const char* key : {"model_type", "tie_word_embeddings", "quantization_config"}) {
+    if (!overrides.contains(key)) continue;
+    root[key].merge_patch(overrides[key]);
+    overrides.erase(key);
+  }
+  if (const auto nested = overrides.find("text_config"); nested != overrides.end()) {
+    if (!nested->is_object()) throw Error("text_config in --hf-overrides must be an object");
+    const json fields = *nested;
+    overrides.erase(nested);
+    overrides.update(fields);
+  }
+  json& text = root.contains("text_config") && root["text_config"].is_object() ? root["text_config"] : root;
+  // The older name is read first, so it would hide an override of the newer.
+  if (overrides.contains("rope_parameters") && text.contains("rope_scaling") &&
+      text["rope_scaling"].is_object()) {
+    text["rope_parameters"].swap(text["rope_scaling"]);
+    text.erase("rope_scaling");
+  }
+  text.merge_patch(overrides);
 }
 
 const Family& find_family(const Fields& top) {
@@ -240,63 +194,6 @@ FeedForwardShape read_feed_forward(const Fields& text, const Family& family) {
   return shape;
 }
 
-// Llama 3.1 slows the long waves down, leaves the short ones, and blends those between. PyTorch divides a
-// number by a tensor as the product with its reciprocal, so this does too.
-void scale_as_llama3(const Fields& rope, int max_positions, std::vector<float>& frequencies) {
-  const auto factor = static_cast<float>(rope.positive("factor"));
-  const double low = rope.positive("low_freq_factor");
-  const double high = rope.positive("high_freq_factor");
-  const int trained = rope.count("original_max_position_embeddings", kMaxPositions, max_positions);
-  if (factor < 1) rope.refuse("factor", "at least 1");
-  if (high <= low) rope.refuse("high_freq_factor", "above low_freq_factor");
-  for (float& frequency : frequencies) {
-    const float wavelength = 1 / frequency * static_cast<float>(2 * std::numbers::pi);
-    if (wavelength > static_cast<float>(trained / low)) {
-      frequency /= factor;
-    } else if (wavelength >= static_cast<float>(trained / high)) {
-      const float blend = (1 / wavelength * static_cast<float>(trained) - static_cast<float>(low)) /
-                          static_cast<float>(high - low);
-      frequency = (1 - blend) * frequency / factor + blend * frequency;
-    }
-  }
-}
-
-// M-RoPE's sections are not read: for text its three axes are the same position.
-void read_rope(const Fields& text, const Family& family, ModelConfig& model) {
-  const char* key = text.section("rope_scaling") ? "rope_scaling" : "rope_parameters";
-  const std::optional<Fields> rope = text.section(key);
-  if (rope && rope->has_sections()) text.refuse(key, "one set of values for all layers");
-  const auto holder = [&](const char* field) -> const Fields& {
-    return rope && rope->find(field) != nullptr ? *rope : text;
-  };
-
-  constexpr const char* kShare = "partial_rotary_factor";
-  if (!family.is_hybrid) holder(kShare).expect(kShare, 1, "this architecture turns the whole head");
-  const double share = holder(kShare).positive(kShare, family.is_hybrid ? 0.25 : 1);
-  const int size = share <= 1 ? static_cast<int>(model.attention.head_size * share) : 0;
-  if (size == 0 || size % kRotaryMultiple != 0) {
-    holder(kShare).refuse(kShare, fmt::format("such that a multiple of {} of a head's {} values are turned",
-                                              kRotaryMultiple, model.attention.head_size));
-  }
-  model.attention.rotary_size = size;
-
-  const auto base = static_cast<float>(holder("rope_theta").positive("rope_theta", 10000));
-  if (base < 1) holder("rope_theta").refuse("rope_theta", "at least 1");
-  for (int i = 0; i < size; i += 2) {
-    const float exponent = static_cast<float>(i) / static_cast<float>(size);
-    model.rope_frequencies.push_back(1 / static_cast<float>(std::pow(double{base}, double{exponent})));
-  }
-
-  if (!rope) return;
-  const char* type_key = rope->find("rope_type") != nullptr ? "rope_type" : "type";
-  const std::string type = rope->text(type_key, "default");
-  if (type == "llama3") {
-    scale_as_llama3(*rope, model.max_positions, model.rope_frequencies);
-  } else if (type != "default") {
-    rope->refuse(type_key, R"("default" or "llama3": no other RoPE scaling is supported)");
-  }
-}
-
 void read_quantisation(const Fields& holder, TensorLayout& layout) {
   const std::optional<Fields> recipe = holder.section("quantization_config");
   if (!recipe) return;
@@ -335,10 +232,12 @@ void add_end_tokens(const Fields& holder, ModelConfig& model) {
 
 }  // namespace
 
-ConfigFile read_config(const std::filesystem::path& folder) {
+ConfigFile read_config(const std::filesystem::path& folder, const ConfigOverrides& overrides) {
   const std::filesystem::path path = folder / kConfigFile;
-  const json root = read_object(path);
-  const Fields top(root, path.string() + ": ");
+  json root = read_object(path);
+  const bool is_overridden = !overrides.hf_overrides.empty();
+  if (is_overridden) apply_overrides(parse_overrides(overrides.hf_overrides), root);
+  const Fields top(root, path.string() + (is_overridden ? ", with --hf-overrides: " : ": "));
   const Family& family = find_family(top);
   const Fields text = top.section("text_config").value_or(top);
 
@@ -357,13 +256,12 @@ ConfigFile read_config(const std::filesystem::path& folder) {
   model.model_type = family.model_type;
   model.hidden_size = text.width("hidden_size", kMaxHiddenSize);
   model.vocab_size = text.count("vocab_size", kMaxVocabSize);
-  model.max_positions = text.count("max_position_embeddings", kMaxPositions);
   model.norm_epsilon = static_cast<float>(text.positive("rms_norm_eps", 1e-6));
   model.layers = read_layers(text, family);
   model.attention = read_attention(text, family, model.hidden_size);
   if (std::ranges::count(model.layers, MixerKind::kDelta) > 0) model.delta = read_delta(text);
   model.feed_forward = read_feed_forward(text, family);
-  read_rope(text, family, model);
+  read_rope(text, family.is_hybrid, overrides.yarn_factor, model);
 
   add_end_tokens(top, model);
   add_end_tokens(text, model);

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <filesystem>
+#include <optional>
 #include <string>
 #include <unordered_set>
 
@@ -25,6 +26,12 @@ struct TensorLayout {
   std::unordered_set<std::string> unquantised_modules;
 };
 
+// What the command line changes in config.json.
+struct ConfigOverrides {
+  std::string hf_overrides;  // a JSON object, or empty
+  std::optional<double> yarn_factor;
+};
+
 struct ConfigFile {
   ModelConfig model;
   TensorLayout layout;
@@ -32,6 +39,6 @@ struct ConfigFile {
 
 // Reads config.json, and generation_config.json if there is one. Throws Error, naming the field, for whatever
 // we cannot compute exactly.
-ConfigFile read_config(const std::filesystem::path& folder);
+ConfigFile read_config(const std::filesystem::path& folder, const ConfigOverrides& overrides = {});
 
 }  // namespace qwick

@@ -31,7 +31,7 @@ std::filesystem::path find_folder(const ModelOptions& options, std::string& name
 LoadedModel::LoadedModel(const ModelOptions& options)
     : backend_(open_backend(options.device)),
       name_(options.model.value_or(std::string(kDefaultModel))),
-      checkpoint_(find_folder(options, name_), options.load_format) {
+      checkpoint_(find_folder(options, name_), options.load_format, options.config_overrides) {
   const ModelConfig& config = checkpoint_.config();
   served_.sampling_defaults = read_sampling_defaults(checkpoint_.folder());
   spdlog::info("Model: {} ({}{}), from {}", name_, config.model_type,

@@ -139,6 +139,10 @@ void add_model_options(CLI::App& command, ModelOptions& options) {
               {"safetensors", LoadFormat::kSafetensors},
               {"dummy", LoadFormat::kDummy}},
              "dummy makes random weights from the config alone");
+  command.add_option("--hf-overrides", options.config_overrides.hf_overrides,
+                     "JSON to merge into config.json");
+  command.add_option("--yarn-factor", options.config_overrides.yarn_factor,
+                     "Stretch the model's window by this factor, with YaRN");
   command.add_flag("--skip-tokenizer-init", options.skips_tokenizer,
                    "Load no tokenizer, and serve token ids");
 

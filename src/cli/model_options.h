@@ -22,6 +22,7 @@ struct ModelOptions {
   std::optional<std::string> model;       // none for the default, or failing that the tiny one
   std::vector<std::string> served_names;  // none for the name that it was loaded by
   LoadFormat load_format = LoadFormat::kSafetensors;
+  ConfigOverrides config_overrides;
   bool skips_tokenizer = false;
   DeviceOptions device;
   EngineOptions engine;

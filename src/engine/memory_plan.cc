@@ -265,7 +265,7 @@ class Planner {
     if (window > config_.max_positions) {
       throw Error(
           "--max-model-len is {}, but the model's own window is {} tokens. The largest that can be served "
-          "here is {}.",
+          "here is {}. --yarn-factor stretches the model's window.",
           window, config_.max_positions, longest);
     }
     if (window > longest) {

@@ -1,6 +1,6 @@
 // Prints what src/checkpoint makes of a model, for the Python tests.
 //   checkpoint_probe find NAME [no-weights] [no-tokenizer]   the model's folder
-//   checkpoint_probe rope FOLDER                             RoPE's frequencies, in hexadecimal
+//   checkpoint_probe rope FOLDER                             RoPE's frequencies and scale, in hexadecimal
 // It exits with 1 for an Error and 2 for HubUnavailable.
 
 #include <algorithm>
@@ -19,6 +19,7 @@ int main(int count, char** values) try {
   } else {
     const qwick::ConfigFile config = qwick::read_config(arguments.at(1));
     for (const float frequency : config.model.rope_frequencies) fmt::print("{:a}\n", frequency);
+    fmt::print("{:a}\n", config.model.rope_scale);
   }
   return 0;
 } catch (const qwick::Error& failure) {

@@ -107,6 +107,72 @@ TEST(Config, AcceptsASlidingWindowThatNoLayerUses) {
   EXPECT_EQ(folder.error(LoadFormat::kDummy), "");
 }
 
+ModelConfig overridden(const char* model, const ConfigOverrides& overrides) {
+  return read_config(kPublishedModels / model, overrides).model;
+}
+
+TEST(Yarn, ByItsFactorStartsFromTheTrainedWindow) {
+  const ModelConfig hybrid = overridden("Qwen3.5-27B", {.yarn_factor = 4});
+  EXPECT_EQ(hybrid.max_positions, 4 * 262144);
+  EXPECT_FLOAT_EQ(hybrid.rope_scale, 1.1386294F);
+  EXPECT_FLOAT_EQ(hybrid.rope_frequencies[18], 7.217387e-5F);
+  EXPECT_FLOAT_EQ(hybrid.rope_frequencies[31], 4.137043e-8F);
+
+  const ModelConfig plain = overridden("QwQ-32B", {});
+  const ModelConfig stretched = overridden("QwQ-32B", {.yarn_factor = 4});
+  EXPECT_EQ(plain.rope_scale, 1);
+  EXPECT_EQ(stretched.max_positions, 131072);
+  EXPECT_EQ(stretched.rope_frequencies[23], plain.rope_frequencies[23]);
+  EXPECT_LT(stretched.rope_frequencies[24], plain.rope_frequencies[24]);
+  EXPECT_GT(stretched.rope_frequencies[39], plain.rope_frequencies[39] / 4);
+  EXPECT_EQ(stretched.rope_frequencies[40], plain.rope_frequencies[40] / 4);
+}
+
+TEST(Overrides, GiveTheSameYarnInEverySpelling) {
+  for (const char* model : {"Qwen3.5-27B", "Qwen3-Coder-Next", "Qwen3.8-2.4T-A95B"}) {
+    const ModelConfig expected = overridden(model, {.yarn_factor = 4});
+    for (const ConfigOverrides& overrides : std::vector<ConfigOverrides>{
+             {R"({"text_config": {"rope_parameters": {"rope_type": "yarn", "factor": 4}}})"},
+             {R"({"rope_parameters": {"rope_type": "yarn", "factor": 4}})"},
+             {R"({"rope_scaling": {"type": "yarn", "factor": 4.0}})"},
+             {R"({"rope_scaling": {"type": "yarn", "factor": 2}})", 4},
+             {R"({"max_position_embeddings": 1048576,
+                  "rope_scaling": {"type": "yarn", "original_max_position_embeddings": 262144}})"}}) {
+      const ModelConfig actual = overridden(model, overrides);
+      EXPECT_EQ(actual.rope_frequencies, expected.rope_frequencies) << model << overrides.hf_overrides;
+      EXPECT_EQ(actual.rope_scale, expected.rope_scale);
+      EXPECT_EQ(actual.max_positions, expected.max_positions);
+    }
+  }
+}
+
+TEST(Overrides, ChangeOrRemoveTheYarnOfAConfig) {
+  const ModelFolder folder;
+  folder.write_config(published_config("QwQ-32B"), R"({"rope_scaling":
+      {"type": "yarn", "factor": 4, "original_max_position_embeddings": 32768}})");
+  const auto window = [&](const char* overrides) {
+    return read_config(folder.path(), {overrides}).model.max_positions;
+  };
+  EXPECT_EQ(window(""), 131072);
+  EXPECT_EQ(window(R"({"rope_parameters": {"factor": 2}})"), 65536);
+  EXPECT_EQ(window(R"({"rope_scaling": null})"), 40960);
+  EXPECT_TRUE(read_config(folder.path(), {R"({"tie_word_embeddings": true})"}).layout.ties_head);
+}
+
+TEST(Overrides, ThatAreWrongNameTheirFlag) {
+  for (const auto& [overrides, message] : std::vector<std::pair<ConfigOverrides, const char*>>{
+           {{"{"}, "--hf-overrides is not valid JSON"},
+           {{"[]"}, "--hf-overrides must be a JSON object"},
+           {{std::string(1000, '[')}, "--hf-overrides is nested"},
+           {{R"({"text_config": 1})"}, "text_config in --hf-overrides"},
+           {{R"({"head_dim": 96})"}, "with --hf-overrides: head_dim is 96"},
+           {{"", 0.5}, "--yarn-factor is 0.5"},
+           {{"", NAN}, "--yarn-factor is nan"},
+           {{R"({"rope_scaling": {"type": "llama3"}})", 2}, "for --yarn-factor"}}) {
+    EXPECT_THAT(error_of([&overrides = overrides] { overridden("QwQ-32B", overrides); }), HasSubstr(message));
+  }
+}
+
 TEST(Config, RefusesByNameWhatWeCannotCompute) {
   constexpr const char* kDense = "Qwen3-0.6B";
   constexpr const char* kNext = "Qwen3-Coder-Next";
@@ -124,8 +190,10 @@ TEST(Config, RefusesByNameWhatWeCannotCompute) {
       {kFp8, R"({"text_config": {"output_gate_type": "sigmoid"}})", "text_config.output_gate_type is"},
       {kFp8, R"({"text_config": {"attn_output_gate": false}})", "attn_output_gate is false"},
       {kFp8, R"({"text_config": {"num_hidden_layers": 63}})", "a list of 63 layers"},
-      {kFp8, R"({"text_config": {"rope_parameters": {"rope_type": "yarn"}}})", R"(rope_type is "yarn")"},
-      {kFp8, R"({"text_config": {"rope_scaling": {"type": "yarn"}}})", R"(rope_scaling.type is "yarn")"},
+      {kFp8, R"({"text_config": {"rope_parameters": {"rope_type": "longrope"}}})",
+       R"(rope_type is "longrope")"},
+      {kFp8, R"({"text_config": {"rope_scaling": {"type": "yarn"}}})", "rope_scaling.factor is missing"},
+      {kDense, R"({"rope_scaling": {"type": "yarn", "factor": 0.5}})", "factor is 0.5"},
       {kDense, R"({"rope_parameters": {"full_attention": {"rope_theta": 5}}})", "one set of values"},
       {kDense, R"({"rope_scaling": {"rope_type": "llama3"}})", "rope_scaling.factor is missing"},
       {kDense, R"({"rope_theta": 0})", "rope_theta is 0"},

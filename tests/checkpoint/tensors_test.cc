@@ -218,7 +218,7 @@ TEST_P(EachFormat, TheMtpLayerIsFoundByItsTensors) {
        {"norm", "pre_fc_norm_embedding", "pre_fc_norm_hidden", "layers.1.input_layernorm"}) {
     add(fmt::format("mtp.{}.weight", norm), {kHidden});
   }
-  const Checkpoint checkpoint = open(kNext, 2);
+  const Checkpoint checkpoint = open(kNext);
   EXPECT_EQ(checkpoint.account().spare_mtp.count, 1);
   ASSERT_TRUE(checkpoint.tensors().mtp);
   const MtpTensors mtp = checkpoint.tensors().mtp.value_or(MtpTensors{});

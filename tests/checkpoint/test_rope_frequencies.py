@@ -19,7 +19,33 @@ LLAMA = {
 }
 LLAMA3 = {"rope_type": "llama3", "low_freq_factor": 1.0, "high_freq_factor": 4.0, "factor": 8.0}
 TRAINED = {"original_max_position_embeddings": 8192}
+NEXT = {
+    "max_position_embeddings": 262144,
+    "num_key_value_heads": 2,
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 2,
+    "num_experts": 2,
+    "num_experts_per_tok": 1,
+    "moe_intermediate_size": 64,
+    "shared_expert_intermediate_size": 64,
+}
+YARN = {"rope_type": "yarn", "factor": 4.0}
+YARN_SETTINGS = [
+    {},
+    {"factor": 3.3, "original_max_position_embeddings": 256},
+    {"factor": None, "original_max_position_embeddings": 32768},
+    {"truncate": False, "beta_fast": 16, "beta_slow": 2},
+    {"truncate": False, "beta_fast": 4, "beta_slow": 4},
+    {"attention_factor": 0.9, "beta_fast": 0},
+    {"mscale": 0.7, "mscale_all_dim": 1.3},
+    {"mscale": 0.7},
+]
 VARIANTS = [
+    *({"rope_theta": 1e6, "head_dim": 128, "rope_scaling": YARN | more} for more in YARN_SETTINGS),
+    *(
+        {"model_type": "qwen3_next", "head_dim": 256, "rope_theta": base, "rope_scaling": YARN} | NEXT
+        for base in (1e7, 5e6)
+    ),
     {},
     {"rope_theta": 100000},
     {"rope_theta": 500000.0, "head_dim": 128, "rope_scaling": LLAMA3 | TRAINED},
@@ -28,6 +54,7 @@ VARIANTS = [
 ]
 REFERENCE = """
 import sys
+import torch
 from transformers import AutoConfig
 from transformers.models.llama.modeling_llama import LlamaRotaryEmbedding
 from transformers.models.qwen3_next.modeling_qwen3_next import Qwen3NextRotaryEmbedding
@@ -35,7 +62,8 @@ from transformers.models.qwen3_next.modeling_qwen3_next import Qwen3NextRotaryEm
 for folder in sys.argv[1:]:
     config = AutoConfig.from_pretrained(folder).get_text_config()
     rope = Qwen3NextRotaryEmbedding if hasattr(config, "linear_key_head_dim") else LlamaRotaryEmbedding
-    print(rope(config).inv_freq.tolist())
+    made = rope(config)
+    print([*made.inv_freq.tolist(), torch.tensor(made.attention_scaling).item()])
 """
 
 

@@ -67,7 +67,8 @@ TEST(MemoryPlan, NamesTheLargestWindowThatFits) {
   const int largest = std::stoi(message.substr(message.find(words) + words.size()));
   EXPECT_EQ(card.plan({.max_model_len = largest}).limits.max_length, largest);
   EXPECT_EQ(card.refusal({.max_model_len = largest + 1}).find("Not enough memory"), 0);
-  EXPECT_THAT(card.refusal({.max_model_len = 262145}), HasSubstr("own window is 262144"));
+  EXPECT_THAT(card.refusal({.max_model_len = 262145}),
+              testing::AllOf(HasSubstr("own window is 262144"), HasSubstr("--yarn-factor")));
   EXPECT_THAT(card.refusal({.max_model_len = 262145}), HasSubstr(std::to_string(largest)));
 }
 
