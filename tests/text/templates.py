@@ -102,7 +102,7 @@ def make_tool(random):
         for name in random.sample(["path", "line", "mode"], random.randrange(4))
     }
     function = {"name": "read", "parameters": {"type": "object", "properties": properties, "required": []}}
-    function |= random.choice([{}, {"description": make_text(random)}, {"strict": True}])
+    function |= random.choice([{}, {"description": make_text(random)}, {"strict": False}])
     return {"type": "function", "function": function}
 
 
