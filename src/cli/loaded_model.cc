@@ -43,7 +43,7 @@ Sampling read_checkpoint_sampling(const std::filesystem::path& folder) {
 LoadedModel::LoadedModel(const ModelOptions& options)
     : backend_(open_backend(options.device)),
       name_(options.model.value_or(std::string(kDefaultModel))),
-      checkpoint_(find_folder(options, name_), options.load_format) {
+      checkpoint_(find_folder(options, name_), options.load_format, options.config_overrides) {
   const ModelConfig& config = checkpoint_.config();
   served_.raw_sampling = read_checkpoint_sampling(checkpoint_.folder());
   spdlog::info("Model: {} ({}{}), from {}", name_, config.model_type,
