@@ -3,6 +3,10 @@ add_executable(decoder_bench decoder_bench.cc)
 target_compile_options(decoder_bench PRIVATE -O1)
 target_link_libraries(decoder_bench PRIVATE qwick_model CLI11::CLI11)
 
+add_executable(grammar_bench grammar_bench.cc)
+target_compile_options(grammar_bench PRIVATE -O1)
+target_link_libraries(grammar_bench PRIVATE qwick_chat qwick_engine CLI11::CLI11)
+
 if(QWICK_CUDA)
   find_package(CUDAToolkit REQUIRED)
   add_library(kernel_trace MODULE kernel_trace.cc)

@@ -1,1 +1,2 @@
 qwick_library(engine qwick_cache qwick_model qwick_text)
+target_link_libraries(qwick_engine PRIVATE xgrammar)

@@ -32,6 +32,13 @@ Engine::Engine(Backend& backend, const ModelConfig& config, const ModelTensors& 
     warm_up(DraftMethod::kOff);
     if (plan_.limits.has_mtp_layer) warm_up(DraftMethod::kMtp);
   }
+  if (const Tokenizer* tokenizer = rules_.vocabulary.tokenizer) {
+    grammars_.emplace(*tokenizer, rules_.vocabulary.end_tokens, rules_.vocab_size, [this] {
+      const std::lock_guard lock(mutex_);
+      commands_.emplace_back([this] { scheduler_.take_ready_requests(); });
+      wake_.notify_one();
+    });
+  }
   thread_ = std::thread([this] { run(); });
 }
 
@@ -42,6 +49,12 @@ Engine::~Engine() {
   }
   wake_.notify_one();
   thread_.join();
+}
+
+std::shared_ptr<const Grammar> Engine::read_grammar(const std::string& text) {
+  if (text.empty()) return nullptr;
+  if (!grammars_) throw InvalidRequest("Structured output needs a tokenizer, and none is loaded.");
+  return grammars_->read(text);
 }
 
 RequestId Engine::submit(Request request, OutputHandler on_output) {

@@ -25,6 +25,11 @@ class Engine {
   const MemoryPlan& plan() const { return plan_; }
   int max_length() const { return plan_.limits.max_length; }
 
+  // For Request::grammar, from the JSON of one of xgrammar's structural tags; null for an empty text. Throws
+  // InvalidRequest. It takes as long as parsing does. The compiling goes on in the background, and delays
+  // only the requests that use this grammar.
+  std::shared_ptr<const Grammar> read_grammar(const std::string& text);
+
   // Throws InvalidRequest for a bad request, and Error once the engine has failed; `on_output` is then never
   // called.
   RequestId submit(Request request, OutputHandler on_output);
@@ -57,6 +62,7 @@ class Engine {
   std::optional<std::string> failure_;
   std::function<void(const std::string&)> on_failure_;
 
+  std::optional<GrammarCompiler> grammars_;  // its threads add commands
   std::thread thread_;
 };
 

@@ -25,6 +25,7 @@ Job::Job(Request unchecked, OutputHandler handler, const ModelRules& model)
   if (rules.vocabulary.tokenizer == nullptr && !request.stop_strings.empty()) {
     throw InvalidRequest("stop needs a tokenizer, and none is loaded. Use stop_token_ids.");
   }
+  is_guided = needs_guide(request, rules.vocabulary.tokenizer);
   const int room = rules.max_length - static_cast<int>(request.prompt.size());
   max_tokens = std::min(request.max_tokens.value_or(room), room);
   std::ranges::sort(request.stop_tokens);
@@ -42,6 +43,9 @@ Reply::Reply(std::shared_ptr<const Job> job, int choice)
     : job_(std::move(job)), choice_(choice), stop_matcher_(job_->stop_matcher) {
   if (const Tokenizer* tokenizer = job_->rules.vocabulary.tokenizer) {
     detokenizer_.emplace(*tokenizer, job_->request.skip_special_tokens);
+    const ModelRules& rules = job_->rules;
+    if (job_->is_guided)
+      guide_.emplace(job_->request, *tokenizer, rules.vocabulary.end_tokens, rules.vocab_size);
   }
   if (job_->max_tokens == 0 && num_scores() == 0) end(Finish::kLength);
 }
@@ -58,14 +62,38 @@ bool Reply::add(const TokenResult& result) {
     scores_.push_back(result);
     if (++num_scored_ == num_scores() && job_->max_tokens == 0) end(Finish::kLength);
   } else {
-    tokens_.push_back(result.token);
-    Output output{.token = result, .finish = finish_at(result.token)};
-    if (detokenizer_ && output.finish != Finish::kEndToken && output.finish != Finish::kStopToken) {
-      output.text = detokenizer_->push(result.token);
-    }
-    send(std::move(output));
+    return add_token(result);
   }
   return true;
+}
+
+bool Reply::add_token(TokenResult result) {
+  const TokenId drawn = result.token;
+  try {
+    if (guide_) result.token = guide_->take(drawn);
+  } catch (const std::exception& error) {
+    end(Finish::kError, error.what());
+    return true;
+  }
+  tokens_.push_back(result.token);
+  Output output{.token = result, .finish = finish_at(result.token)};
+  if (detokenizer_ && output.finish != Finish::kEndToken && output.finish != Finish::kStopToken) {
+    output.text = detokenizer_->push(result.token);
+  }
+  send(std::move(output));
+  return result.token == drawn;
+}
+
+void Reply::add_masks(std::span<const TokenId> drafts, int first_logit_row, TokenMasks& masks) {
+  const size_t num_rows = masks.logit_rows.size();
+  const size_t num_words = masks.words.size();
+  try {
+    if (guide_ && !has_ended_) guide_->add_masks(drafts, first_logit_row, masks);
+  } catch (const std::exception& error) {
+    masks.logit_rows.resize(num_rows);
+    masks.words.resize(num_words);
+    end(Finish::kError, error.what());
+  }
 }
 
 void Reply::end(Finish finish, std::string detail) {

@@ -4,6 +4,7 @@
 
 #include <memory>
 
+#include "engine/guide.h"
 #include "engine/request.h"
 #include "engine/stop_matcher.h"
 #include "text/detokenizer.h"
@@ -32,6 +33,9 @@ struct Job {
   const ModelRules& rules;
   StopMatcher stop_matcher;
   int max_tokens = 0;
+  bool is_guided = false;
+
+  bool is_ready() const { return !request.grammar || qwick::is_ready(*request.grammar); }
 };
 
 // One choice of a job. It takes the model's results, and sends the job's handler its outputs.
@@ -54,16 +58,21 @@ class Reply {
   // Takes the prompt's scores in order, and then sampled tokens. After the end, all are dropped. Returns
   // false if the reply goes on from another token than the one drawn.
   bool add(const TokenResult& result);
+  // As Guide's. The job must be ready.
+  bool may_mask(int num_tokens) const { return guide_ && !has_ended_ && guide_->may_mask(num_tokens); }
+  void add_masks(std::span<const TokenId> drafts, int first_logit_row, TokenMasks& masks);
   // Does nothing after the end.
   void end(Finish finish, std::string detail = {});
 
  private:
+  bool add_token(TokenResult result);
   Finish finish_at(TokenId token) const;
   void send(Output output);
 
   std::shared_ptr<const Job> job_;
   int choice_;
   std::optional<Detokenizer> detokenizer_;
+  std::optional<Guide> guide_;
   StopMatcher stop_matcher_;
   std::vector<TokenResult> scores_;  // until the first output
   int num_scored_ = 0;

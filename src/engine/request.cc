@@ -66,6 +66,7 @@ void check_request(const Request& request, int vocab_size, int max_length) {
     check_range("Each boundary", boundary.position, 0, static_cast<int>(request.prompt.size()));
   }
   check_range("n", request.num_choices, 1, kMaxChoices);
+  check_range("The thinking budget", request.thinking_budget.value_or(0), 0, std::numeric_limits<int>::max());
   check_sampling(request.sampling);
   check_biases(request.logit_biases, vocab_size);
   check_size("stop_token_ids", request.stop_tokens.size(), kMaxStopTokens);

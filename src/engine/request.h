@@ -3,6 +3,7 @@
 // What goes into the engine, and what comes out.
 
 #include <functional>
+#include <memory>
 #include <optional>
 #include <string>
 #include <vector>
@@ -15,6 +16,8 @@ namespace qwick {
 constexpr int kMaxChoices = 128;
 constexpr int kMaxLogitBiases = 1024;
 constexpr int kMaxStopTokens = 1024;
+
+class Grammar;
 
 using RequestId = uint64_t;
 
@@ -62,9 +65,9 @@ struct Request {
   // pending, it gets </think> in place of the end token, and goes on.
   Thinking thinking = Thinking::kOff;
   std::optional<int> thinking_budget;  // </think> comes by this token of the reply, or at once for 0
-  // The JSON of one of xgrammar's structural tags, for all that follows </think>, or for the whole reply if
-  // there is no thinking. Empty for none.
-  std::string grammar;
+  // From Engine::read_grammar. It holds for all that follows </think>, or for the whole reply if there is no
+  // thinking.
+  std::shared_ptr<const Grammar> grammar;
 };
 
 enum class Finish {

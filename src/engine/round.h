@@ -15,6 +15,7 @@ struct Round {
     int num_logit_rows = 0;
     Drafts drafts;
     bool is_only_checked = false;  // its logit row says whether the state is finite, and is not for the reply
+    std::array<TokenId, kMaxDrafts> drafted{};  // by the draft steps that have finished
   };
 
   std::vector<Member> members;  // in the order of their rows; those with MTP drafts are in those steps too

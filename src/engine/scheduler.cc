@@ -34,9 +34,10 @@ Scheduler::Scheduler(const MemoryPlan& plan, std::function<double()> clock)
       writer_(plan.limits, cache_) {}
 
 void Scheduler::add(RequestId id, const std::shared_ptr<const Job>& job) {
+  auto& queue = job->is_ready() ? waiting_ : set_aside_;
   for (int choice = 0; choice < job->request.num_choices; ++choice) {
     Reply reply(job, choice);
-    if (!reply.has_ended()) waiting_.push_back(std::make_unique<Sequence>(Sequence{id, std::move(reply)}));
+    if (!reply.has_ended()) queue.push_back(std::make_unique<Sequence>(Sequence{id, std::move(reply)}));
   }
   may_admit_ = true;
 }
@@ -52,16 +53,28 @@ void Scheduler::cancel(RequestId id, std::optional<int> choice) {
     return std::pair(first, last);
   };
   if (const auto [first, last] = end_in(running_); first != last) release_ended();
-  const auto [first, last] = end_in(waiting_);
   const auto has_ended = [](const auto& sequence) { return sequence->reply.has_ended(); };
-  waiting_.erase(std::remove_if(first, last, has_ended), last);
+  for (auto* queue : {&waiting_, &set_aside_}) {
+    const auto [first, last] = end_in(*queue);
+    queue->erase(std::remove_if(first, last, has_ended), last);
+  }
+  may_admit_ = true;
+}
+
+void Scheduler::take_ready_requests() {
+  for (auto& sequence : set_aside_) {
+    if (sequence->reply.job().is_ready()) insert_in_order(waiting_, std::move(sequence));
+  }
+  std::erase(set_aside_, nullptr);
   may_admit_ = true;
 }
 
 void Scheduler::fail_all(const std::string& message) {
   for (const auto& sequence : running_) sequence->reply.end(Finish::kError, message);
-  for (const auto& sequence : waiting_) sequence->reply.end(Finish::kError, message);
-  waiting_.clear();
+  for (auto* queue : {&waiting_, &set_aside_}) {
+    for (const auto& sequence : *queue) sequence->reply.end(Finish::kError, message);
+    queue->clear();
+  }
   release_ended();
 }
 
@@ -83,7 +96,13 @@ std::span<const StepPlan> Scheduler::plan_round() {
 
 bool Scheduler::finish_step(std::span<const TokenResult> results) {
   Round& round = rounds_.front();
-  if (round.num_finished_steps++ < round.shape.num_mtp_steps) return false;
+  if (const int depth = round.num_finished_steps++; depth < round.shape.num_mtp_steps) {
+    auto result = results.begin();
+    for (Round::Member& member : round.members) {
+      if (depth < member.drafts.num_mtp_steps()) member.drafted[depth] = (result++)->token;
+    }
+    return false;
+  }
   const double now = clock_();
   const double seconds = now - std::max(round.start_seconds, std::exchange(last_finish_seconds_, now));
   int num_accepted = 0;
@@ -95,6 +114,34 @@ bool Scheduler::finish_step(std::span<const TokenResult> results) {
   rounds_.pop_front();
   release_ended();
   return true;
+}
+
+bool Scheduler::may_mask() const {
+  return std::ranges::any_of(rounds_.back().members, [&](const Round::Member& member) {
+    const Sequence& sequence = *member.sequence;
+    return sequence.seat.is_decoding && sequence.reply.may_mask(sequence.seat.num_rounds * (kMaxDrafts + 1));
+  });
+}
+
+bool Scheduler::has_steps_before_last() const {
+  return rounds_.size() > 1 || rounds_.front().num_finished_steps < rounds_.front().shape.num_mtp_steps;
+}
+
+const TokenMasks& Scheduler::make_masks(const StepPlan& plan) {
+  masks_.logit_rows.clear();
+  masks_.words.clear();
+  int end = 0;
+  for (const Round::Member& member : rounds_.back().members) {
+    end += member.num_logit_rows;
+    Sequence& sequence = *member.sequence;
+    if (!sequence.seat.is_decoding || sequence.seat.is_astray) continue;
+    const int first = end - member.drafts.count - 1;
+    const std::span<const TokenId> drafts =
+        member.drafts.are_copied ? std::span(plan.tokens).subspan(plan.logit_rows[first].row + 1)
+                                 : std::span<const TokenId>(member.drafted);
+    sequence.reply.add_masks(drafts.first(member.drafts.count), first, masks_);
+  }
+  return masks_;
 }
 
 // Gives each reply room for its next row. A sequence cannot be preempted while a round names it, so a

@@ -22,6 +22,8 @@ class Scheduler {
   // Ids must rise.
   void add(RequestId id, const std::shared_ptr<const Job>& job);
   void cancel(RequestId id, std::optional<int> choice = {});
+  // A request whose grammar is still being compiled is set aside until this finds it ready.
+  void take_ready_requests();
   void fail_all(const std::string& message);
 
   // Plans a round to follow those in flight, of which there may be one: its draft steps, and then its main
@@ -30,6 +32,13 @@ class Scheduler {
   // Takes the results of the oldest step in flight, at any time after it was planned. Returns whether it was
   // the last of its round.
   bool finish_step(std::span<const TokenResult> results);
+
+  // Whether the main step that was planned last may need masks. They depend on the results of all steps
+  // before it, so those must finish first.
+  bool may_mask() const;
+  bool has_steps_before_last() const;
+  // `plan` is that step's. The masks last until the next call.
+  const TokenMasks& make_masks(const StepPlan& plan);
 
   int num_rounds_in_flight() const { return static_cast<int>(rounds_.size()); }
   bool is_idle() const { return running_.empty() && waiting_.empty(); }
@@ -56,13 +65,15 @@ class Scheduler {
   Speculator speculator_;
   RoundWriter writer_;
 
-  // Both are in the order of arrival.
+  // All three are in the order of arrival.
   std::vector<std::unique_ptr<Sequence>> running_;
   std::deque<std::unique_ptr<Sequence>> waiting_;
+  std::deque<std::unique_ptr<Sequence>> set_aside_;
   bool may_admit_ = false;  // something has changed since those that wait were last looked at
   std::deque<Round> rounds_;
   double last_finish_seconds_ = 0;
   std::vector<DraftCandidate> candidates_;
+  TokenMasks masks_;
 };
 
 }  // namespace qwick

@@ -118,9 +118,6 @@ void check_batch_size(const Field& body, const Request& request, size_t num_prom
     body["prompt"].reject(fmt::format("and 'n' come to {} choices; the limit is {}",
                                       num_prompts * request.num_choices, kMaxRequestChoices));
   }
-  if (request.grammar.size() * num_prompts > kMaxBodyBytes) {
-    body["prompt"].reject(fmt::format("repeats the output format to over {} MiB", kMaxBodyBytes >> 20));
-  }
   size_t stop_bytes = 0;
   for (const std::string& stop : request.stop_strings) stop_bytes += stop.size() * num_prompts;
   if (stop_bytes > kMaxBatchStopBytes) {
@@ -139,7 +136,8 @@ ApiJob prepare_completion(const Field& body, const ServedModel& model) {
 
   Request request;
   request.sampling = model.raw_sampling;
-  request.grammar = write_grammar(read_output_format(body, body["response_format"]));
+  request.grammar =
+      model.engine->read_grammar(write_grammar(read_output_format(body, body["response_format"])));
   read_sampling_fields(body, body["stop"], model, request);
   request.max_tokens = body["max_tokens"].integer_or(kDefaultMaxTokens, 0, std::numeric_limits<int>::max());
   request.num_top_logprobs = read_num_top_logprobs(body["logprobs"]);
