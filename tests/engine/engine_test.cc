@@ -45,7 +45,9 @@ struct Card {
 TEST(MemoryPlan, ALargeCardGetsTheWholeWindowAndEverySlot) {
   const MemoryPlan plan = Card("Qwen3.5-35B-A3B-FP8", 80).plan();
   EXPECT_EQ(plan.limits.max_length, 262144);
-  EXPECT_EQ(plan.limits.num_slots, 256);
+  EXPECT_EQ(plan.max_sequences, 256);
+  EXPECT_GT(plan.limits.num_slots, 256);
+  EXPECT_TRUE(plan.limits.has_mtp_layer);
   EXPECT_EQ(plan.limits.max_rows, 8192);
   EXPECT_LE(plan.total_bytes(), 72 * kGiB);
   EXPECT_GT(plan.total_bytes() + plan.footprint.page_bytes, 72 * kGiB);
@@ -55,7 +57,7 @@ TEST(MemoryPlan, ASmallCardGetsAShorterWindowAndAFewSlots) {
   const MemoryPlan plan = Card("Qwen3.5-9B", 24).plan();
   EXPECT_GT(plan.limits.max_length, 65536);
   EXPECT_LT(plan.limits.max_length, 262144);
-  EXPECT_GE(plan.limits.num_slots, 4);
+  EXPECT_GE(plan.max_sequences, 4);
   EXPECT_LT(plan.state_bytes(), plan.kv_bytes());
 }
 
@@ -85,6 +87,43 @@ TEST(MemoryPlan, NamesWhatIsWrong) {
   EXPECT_THAT(card.refusal({.kv_cache_memory_bytes = ~size_t{0}}), HasSubstr("Not enough memory"));
 }
 
+TEST(MemoryPlan, AnFp8CacheHoldsTwiceTheTokens) {
+  const Card card("QwQ-32B", 80);
+  EXPECT_NEAR(card.plan({.kv_format = KvFormat::kFp8}).cache.num_pages, 2 * card.plan().cache.num_pages, 2);
+}
+
+TEST(MemoryPlan, TheMtpLayerIsLoadedOnlyWhereItIsUsedAndFits) {
+  const auto has_layer = [](const Card& card, const EngineOptions& options) {
+    return card.plan(options).limits.has_mtp_layer;
+  };
+  const Card card("Qwen3.5-9B", 24);
+  EXPECT_TRUE(has_layer(card, {}));
+  EXPECT_FALSE(has_layer(card, {.speculation = {{DraftMethod::kOff}}}));
+  EXPECT_FALSE(has_layer(card, {.speculation = {{DraftMethod::kCopy}}}));
+  const int longest = card.plan({.speculation = {{DraftMethod::kOff}}}).limits.max_length;
+  EXPECT_FALSE(has_layer(card, {.max_model_len = longest}));
+  EXPECT_THAT(card.refusal({.max_model_len = longest, .speculation = {{DraftMethod::kMtp}}}),
+              HasSubstr("Not enough memory"));
+  EXPECT_FALSE(has_layer(Card("QwQ-32B", 80), {.speculation = {{DraftMethod::kMtp}}}));
+}
+
+TEST(MemoryPlan, ThePrefixCacheKeepsToItsBytesOnTheHost) {
+  Card card("Qwen3.5-0.8B", 24);
+  card.backend.own_traits.has_own_memory = true;
+  const CacheSizes spilled = card.plan({.prefix_cache_bytes = kGiB / 4}).cache;
+  EXPECT_GT(spilled.num_host_slots, 0);
+  const size_t bytes =
+      spilled.num_host_slots * spilled.slot_bytes + spilled.num_host_pages * spilled.page_bytes;
+  EXPECT_LT(kGiB / 4 - bytes, spilled.page_bytes);
+  EXPECT_THAT(card.refusal({.prefix_cache_bytes = kGiB << 20}), HasSubstr("--prefix-cache-bytes"));
+
+  card.backend.own_traits = {.default_max_rows = 512, .default_num_slots = 32, .grows_on_demand = true};
+  EXPECT_EQ(card.plan({.prefix_cache_bytes = kGiB}).cache.max_idle_bytes, kGiB);
+  EXPECT_LT(card.plan().cache.max_idle_bytes, 6 * kGiB);
+  EXPECT_GT(card.plan({.max_num_seqs = 1}).limits.num_slots, 32);
+  EXPECT_EQ(card.plan({.max_num_seqs = 1, .enable_prefix_caching = false}).limits.num_slots, 1);
+}
+
 TEST(MemoryPlan, AnyPlanFitsHonoursItsOptionsAndCanBeScheduled) {
   std::mt19937 random(1);
   const auto maybe = [&](int most) {
@@ -105,11 +144,12 @@ TEST(MemoryPlan, AnyPlanFitsHonoursItsOptionsAndCanBeScheduled) {
       EXPECT_LE(plan.total_bytes(), card.backend.own_memory.free_bytes);
       EXPECT_LE(plan.kv_bytes(), options.kv_cache_memory_bytes.value_or(plan.kv_bytes()));
       EXPECT_EQ(limits.max_length, options.max_model_len.value_or(limits.max_length));
-      EXPECT_EQ(limits.num_slots, options.max_num_seqs.value_or(limits.num_slots));
+      EXPECT_EQ(plan.max_sequences, options.max_num_seqs.value_or(plan.max_sequences));
+      EXPECT_GE(limits.num_slots, plan.max_sequences);
       EXPECT_EQ(limits.max_rows, options.max_num_batched_tokens.value_or(limits.max_rows));
-      EXPECT_GE(plan.num_pages, pages_for(limits.max_length));
+      EXPECT_GE(plan.cache.num_pages, pages_for(limits.max_length));
       EXPECT_TRUE(
-          std::ranges::is_sorted(std::array{1, limits.num_slots, limits.max_logit_rows, limits.max_rows}));
+          std::ranges::is_sorted(std::array{1, plan.max_sequences, limits.max_logit_rows, limits.max_rows}));
     }
   }
   EXPECT_GT(num_plans, 100);

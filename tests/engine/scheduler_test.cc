@@ -1,85 +1,8 @@
-#include "engine/scheduler.h"
-
-#include <numeric>
-#include <random>
-
-#include "tests/engine/hash_backend.h"
-#include "tests/engine/transcript.h"
+#include "tests/engine/dice.h"
+#include "tests/engine/rig.h"
 
 namespace qwick {
 namespace {
-
-constexpr int kVocabulary = 200;
-constexpr TokenId kEndToken = 7;
-
-// A scheduler on a hash, stepped by hand.
-struct Rig {
-  Rig(const StepLimits& step_limits, int page_count, int max_steps_in_flight)
-      : limits(step_limits),
-        num_pages(page_count),
-        rules{kVocabulary, limits.max_length, {nullptr, {kEndToken}}} {
-    backend.own_traits.max_steps_in_flight = max_steps_in_flight;
-    backend.configure({.vocab_size = kVocabulary}, limits);
-    backend.make_kv_cache(num_pages);
-  }
-
-  RequestId add(const Request& request) {
-    auto& choices = replies.emplace_back(request.num_choices);
-    const auto record = [&choices](const Output& output) { choices.at(output.choice).add(output); };
-    scheduler.add(replies.size() - 1, std::make_shared<const Job>(request, record, rules));
-    return replies.size() - 1;
-  }
-
-  void step() {
-    while (scheduler.num_steps_in_flight() < backend.own_traits.max_steps_in_flight) {
-      const StepPlan* plan = scheduler.plan_step();
-      if (plan == nullptr) break;
-      backend.begin_step(*plan);
-      plans.push_back(*plan);
-    }
-    scheduler.finish_step(backend.collect_step());
-    check_space();
-  }
-
-  void finish() {
-    while (!scheduler.is_idle()) step();
-    EXPECT_EQ(scheduler.space().num_free_slots(), limits.num_slots);
-    EXPECT_EQ(scheduler.space().num_free_pages(), num_pages);
-    EXPECT_EQ(backend.num_steps_in_flight(), 0);
-  }
-
-  void check_space() const {
-    const CacheSpace& space = scheduler.space();
-    int num_held = 0;
-    int num_open = 0;
-    for (int32_t slot = 0; slot < limits.num_slots; ++slot) {
-      num_held += static_cast<int>(space.pages(slot).size());
-      num_open += space.pages(slot).empty() ? 0 : 1;
-    }
-    ASSERT_EQ(num_held + space.num_free_pages(), num_pages);
-    ASSERT_EQ(num_open + space.num_free_slots(), limits.num_slots);
-  }
-
-  int count(int (*of_plan)(const StepPlan&)) const {
-    return std::transform_reduce(plans.begin(), plans.end(), 0, std::plus(), of_plan);
-  }
-  int num_rows() const {
-    return count([](const StepPlan& plan) { return static_cast<int>(plan.tokens.size()); });
-  }
-  int num_starts() const {
-    return count([](const StepPlan& plan) {
-      return static_cast<int>(std::ranges::count(plan.sequences, 1, &StepSequence::starts));
-    });
-  }
-
-  StepLimits limits;
-  int num_pages;
-  ModelRules rules;
-  HashBackend backend;
-  std::deque<std::vector<Transcript>> replies;  // by request, then by choice
-  std::vector<StepPlan> plans;
-  Scheduler scheduler{limits, num_pages};
-};
 
 Request plain(int prompt_size, int max_tokens) {
   return {.prompt = std::vector<TokenId>(prompt_size, 1),
@@ -88,99 +11,90 @@ Request plain(int prompt_size, int max_tokens) {
           .ignore_eos = true};
 }
 
-// What one choice must be, worked out with no scheduler, steps or pages.
-Transcript served_alone(const Request& request, int choice, int max_length) {
-  Transcript reply{.finish = Finish::kLength};
-  std::vector<TokenId> context = request.prompt;
-  for (size_t i = 1; request.num_top_prompt_logprobs && i < context.size(); ++i) {
-    const LogitRow row{.target = context[i], .num_top_logprobs = request.num_top_prompt_logprobs.value_or(0)};
-    const TokenResult score = hash_model(std::span(context).first(i), row, {}, {}, kVocabulary);
-    if (score.is_finite == 0) return {.finish = Finish::kError};
-    reply.prompt_logprobs.push_back(score.logprob);
+MemoryPlan random_plan(Dice& dice) {
+  const int max_sequences = dice.between(1, 8);
+  StepLimits limits{.num_slots = max_sequences + dice.between(0, dice.one_in(4) ? 40 : 4),
+                    .max_length = dice.between(20, 900)};
+  limits.max_rows = max_sequences + dice.between(0, dice.one_in(3) ? 8 : 300);
+  limits.max_logit_rows = dice.between(max_sequences, limits.max_rows);
+  const Speculation speculation{static_cast<DraftMethod>(dice.between(0, 3)), dice.between(1, kMaxDrafts)};
+  limits.has_mtp_layer = speculation.method == DraftMethod::kMtp ||
+                         (speculation.method == DraftMethod::kAuto && !dice.one_in(3));
+  CacheSizes cache{.num_slots = limits.num_slots,
+                   .num_pages = pages_for(limits.max_length) + dice.between(0, dice.one_in(4) ? 60 : 8),
+                   .slot_bytes = limits.has_mtp_layer || dice.one_in(2) ? 5U : 0U,
+                   .page_bytes = 1,
+                   .keeps_prefixes = !dice.one_in(8)};
+  if (dice.one_in(4)) {
+    cache.max_idle_bytes = dice.between(0, 40);
+  } else {
+    cache.num_host_slots = dice.between(0, 4);
+    cache.num_host_pages = dice.between(0, 40);
   }
-
-  LogitRow row{.num_top_logprobs = request.num_top_logprobs.value_or(-1), .sampling = request.sampling};
-  row.sampling.seed = random_bits(request.seed.value_or(0), choice);
-  TokenCounts counts;
-  for (const TokenId token : context) counts[token] = kInPrompt;
-  while (std::ssize(reply.tokens) < request.max_tokens.value_or(max_length) &&
-         std::ssize(context) < max_length && reply.finish == Finish::kLength) {
-    const TokenResult result = hash_model(context, row, request.logit_biases, counts, kVocabulary);
-    if (result.is_finite == 0) {
-      if (reply.tokens.empty()) reply.prompt_logprobs.clear();
-      reply.finish = Finish::kError;
-      break;
-    }
-    context.push_back(result.token);
-    ++counts[result.token];
-    reply.tokens.push_back(result.token);
-    reply.logprobs.push_back(result.logprob);
-    if (std::ranges::count(request.stop_tokens, result.token) > 0) reply.finish = Finish::kStopToken;
-    if (result.token == kEndToken && !request.ignore_eos) reply.finish = Finish::kEndToken;
-  }
-  return reply;
+  return {limits, max_sequences, cache, speculation};
 }
 
-class Dice {
- public:
-  explicit Dice(int seed) : random_(seed) {}
-  int between(int lowest, int highest) {
-    return lowest + static_cast<int>(random_() % (highest - lowest + 1));
-  }
-  bool one_in(int count) { return between(1, count) == 1; }
-
- private:
-  std::mt19937 random_;
-};
-
-Request random_request(Dice& dice, int max_length) {
-  Request request{.seed = dice.between(0, 1000), .ignore_eos = !dice.one_in(4)};
-  request.prompt.resize(dice.between(1, dice.one_in(3) ? max_length - 1 : 10));
-  for (TokenId& token : request.prompt) token = dice.between(0, kVocabulary - 1);
-  if (!dice.one_in(4)) request.max_tokens = dice.between(0, dice.one_in(3) ? 3 : max_length);
+Request random_request(Dice& dice, const std::vector<TokenId>& past, int max_length) {
+  Request request = dice.request_after(past, max_length);
+  request.seed = dice.between(0, 1000);
+  request.ignore_eos = !dice.one_in(4);
+  if (dice.one_in(30)) request.prompt[request.prompt.size() / 2] = HashState::kPoison;
+  if (!dice.one_in(8)) request.max_tokens = dice.between(0, dice.one_in(3) ? 3 : 150);
   if (dice.one_in(4)) request.num_choices = dice.between(2, 4);
   if (dice.one_in(3)) request.sampling.temperature = 0;
-  if (dice.one_in(2)) request.sampling.frequency_penalty = 1;
+  if (dice.one_in(3)) request.sampling.frequency_penalty = 1;
   if (dice.one_in(3)) request.logit_biases = {{dice.between(0, 9), 5}, {dice.between(10, 19), -5}};
-  if (dice.one_in(4)) request.stop_tokens = {dice.between(0, kVocabulary - 1), kEndToken};
+  if (dice.one_in(4)) request.stop_tokens = {dice.between(20, 40), kEndToken};
   if (dice.one_in(3)) request.num_top_logprobs = dice.between(0, kMaxTopLogprobs);
-  if (dice.one_in(4)) request.num_top_prompt_logprobs = dice.between(0, kMaxTopLogprobs);
+  if (dice.one_in(6)) request.num_top_prompt_logprobs = dice.between(0, kMaxTopLogprobs);
   return request;
+}
+
+// Each request builds on a recent one and its reply so far. Some are cancelled.
+std::vector<Request> serve_random_mix(Dice& dice, Rig& rig) {
+  std::vector<Request> requests;
+  const int pause = dice.one_in(2) ? 3 : 60;
+  while ((requests.size() < 25 || !rig.scheduler.is_idle()) && !testing::Test::HasFailure()) {
+    const int size = static_cast<int>(requests.size());
+    if (size < 25 && dice.one_in(pause)) {
+      std::vector<TokenId> past;
+      if (size > 0 && !dice.one_in(5)) {
+        const int id = dice.between(std::max(size - 5, 0), size - 1);
+        past = requests[id].prompt;
+        past.insert(past.end(), rig.replies[id][0].tokens.begin(), rig.replies[id][0].tokens.end());
+      }
+      rig.add(requests.emplace_back(random_request(dice, past, rig.plan.limits.max_length)));
+    } else if (size > 0 && dice.one_in(60)) {
+      const RequestId id = dice.between(std::max(size - 8, 0), size - 1);
+      const int choice = dice.between(0, requests[id].num_choices - 1);
+      rig.scheduler.cancel(id, dice.one_in(2) ? std::optional(choice) : std::nullopt);
+      EXPECT_NE(rig.replies[id][choice].finish, Finish::kNone);
+    } else if (!rig.scheduler.is_idle()) {
+      rig.step();
+    }
+  }
+  return requests;
 }
 
 class SchedulerTest : public testing::TestWithParam<int> {};
 INSTANTIATE_TEST_SUITE_P(StepsInFlight, SchedulerTest, testing::Values(1, 2));
 
-TEST_P(SchedulerTest, EveryReplyInARandomMixIsTheOneServedAlone) {
+TEST_P(SchedulerTest, EveryReplyInARandomMixIsThePlainColdOneAndNothingLeaks) {
   std::map<Finish, int> num_finishes;
-  int num_recomputed = 0;  // with penalties
-  for (int seed = 0; seed < 150; ++seed) {
+  std::map<std::string, int> num_events;
+  for (int seed = 0; seed < 300; ++seed) {
     SCOPED_TRACE(seed);
     Dice dice(seed);
-    StepLimits limits{.num_slots = dice.between(1, 8), .max_length = dice.between(20, 500)};
-    limits.max_rows = limits.num_slots + dice.between(0, dice.one_in(2) ? 4 : 150);
-    limits.max_logit_rows = dice.between(limits.num_slots, limits.max_rows);
-    Rig rig(limits, pages_for(limits.max_length) + dice.between(0, 8), GetParam());
-
-    std::vector<Request> requests;
-    while (requests.size() < 20 || !rig.scheduler.is_idle()) {
-      while (requests.size() < 20 && dice.one_in(3)) {
-        rig.add(requests.emplace_back(random_request(dice, limits.max_length)));
-      }
-      if (!requests.empty() && dice.one_in(200)) {
-        const RequestId id = dice.between(0, static_cast<int>(requests.size()) - 1);
-        const int choice = dice.between(0, requests[id].num_choices - 1);
-        rig.scheduler.cancel(id, dice.one_in(2) ? std::optional(choice) : std::nullopt);
-        ASSERT_NE(rig.replies[id][choice].finish, Finish::kNone);
-      }
-      if (!rig.scheduler.is_idle()) rig.step();
-    }
+    Rig rig(random_plan(dice), GetParam());
+    const std::vector<Request> requests = serve_random_mix(dice, rig);
+    ASSERT_FALSE(HasFailure());
     rig.finish();
+    rig.check_for_leaks();
 
     for (size_t id = 0; id < requests.size(); ++id) {
       for (int choice = 0; choice < requests[id].num_choices; ++choice) {
         const Transcript& reply = rig.replies[id][choice];
-        Transcript expected = served_alone(requests[id], choice, limits.max_length);
+        Transcript expected = served_alone(requests[id], choice, rig.plan.limits.max_length);
         ++num_finishes[reply.finish];
         if (reply.finish == Finish::kCancelled) {
           ASSERT_LE(reply.tokens.size(), expected.tokens.size());
@@ -191,14 +105,19 @@ TEST_P(SchedulerTest, EveryReplyInARandomMixIsTheOneServedAlone) {
           ASSERT_EQ(reply.prompt_logprobs, expected.prompt_logprobs);
         }
         ASSERT_EQ(reply.tokens, expected.tokens);
+        num_events[rig.plan.cache.slot_bytes > 0 ? "hits with state" : "hits with none"] +=
+            std::min(reply.savings.cached_tokens, 1);
+        const std::string source = rig.plan.limits.has_mtp_layer ? "guesses" : "copies";
+        num_events["accepted " + source] += reply.savings.accepted_drafts;
+        num_events["rejected " + source] += reply.savings.rejected_drafts;
       }
     }
-    for (const StepPlan& plan : rig.plans) {
-      for (const HistoryReset& reset : plan.history_resets)
-        num_recomputed += reset.num_output_tokens > 0 ? 1 : 0;
-    }
+    num_events["transfers from the host"] += rig.num_transfers(Transfer::kFromHost);
+    num_events["preemptions with penalties"] += rig.count([](const StepPlan& plan) {
+      return std::ranges::count_if(plan.history_resets, &HistoryReset::num_output_tokens);
+    });
   }
-  EXPECT_GT(num_recomputed, 100);
+  for (const auto& [event, count] : num_events) EXPECT_GT(count, 100) << event;
   for (const Finish finish :
        {Finish::kEndToken, Finish::kStopToken, Finish::kLength, Finish::kCancelled, Finish::kError}) {
     EXPECT_GT(num_finishes[finish], 20);
@@ -266,7 +185,10 @@ TEST_P(SchedulerTest, TheYoungestIsPreempted) {
   while (rig.replies[0][0].finish == Finish::kNone) rig.step();
   EXPECT_EQ(rig.plans.size(), 255);
   rig.finish();
-  EXPECT_EQ(rig.num_starts(), 3);
+  EXPECT_EQ(rig.count([](const StepPlan& plan) {
+    return std::ranges::count(plan.sequences, 0, &StepSequence::start_length);
+  }),
+            3);
   EXPECT_EQ(rig.replies[1][0].tokens, served_alone(plain(2, 254), 0, 256).tokens);
 }
 

@@ -8,6 +8,7 @@
 #include "backend/device.h"
 #include "checkpoint/checkpoint.h"
 #include "engine/step_loop.h"
+#include "tests/engine/dice.h"
 #include "tests/engine/transcript.h"
 
 namespace qwick {
@@ -46,44 +47,89 @@ Device test_device() {
 
 class TinyModel {
  public:
-  TinyModel(const StepLimits& limits, int num_pages)
-      : decoder_(*backend_, model_.config(), model_.tensors(), limits, num_pages),
-        rules_{model_.config().vocab_size, limits.max_length, {nullptr, model_.config().end_tokens}},
-        scheduler_(limits, num_pages) {}
-
-  // Serves the requests at once, in caches full of NaN.
-  std::vector<Transcript> serve(const std::vector<Request>& requests) {
+  // The caches start full of NaN.
+  explicit TinyModel(MemoryPlan plan)
+      : decoder_(*backend_, model_.config(), model_.tensors(), plan.limits, plan.cache.num_pages),
+        rules_{model_.config().vocab_size, plan.limits.max_length, {nullptr, model_.config().end_tokens}},
+        scheduler_(with_host_tier(plan)) {
     decoder_.poison_caches();
+  }
+  // With neither a prefix cache nor drafts.
+  TinyModel(const StepLimits& limits, int num_pages)
+      : TinyModel(
+            {limits, limits.num_slots, {limits.num_slots, num_pages, 1, 1, false}, {DraftMethod::kOff}}) {}
+
+  Scheduler& scheduler() { return scheduler_; }
+
+  RequestId add(const Request& request, std::span<Transcript> choices) {
+    const auto record = [choices](const Output& output) { choices[output.choice].add(output); };
+    scheduler_.add(next_id_, std::make_shared<const Job>(request, record, rules_));
+    return next_id_++;
+  }
+
+  void step() { run_round(scheduler_, decoder_, *backend_, max_steps_in_flight_); }
+
+  // Serves the requests at once.
+  std::vector<Transcript> serve(const std::vector<Request>& requests) {
+    if (!scheduler_.cache().keeps_prefixes()) decoder_.poison_caches();
     std::vector<Transcript> replies(requests.size());
-    for (size_t i = 0; i < requests.size(); ++i) {
-      const auto record = [&replies, i](const Output& output) { replies[i].add(output); };
-      scheduler_.add(i, std::make_shared<const Job>(requests[i], record, rules_));
-    }
-    const int max_steps_in_flight = backend_->traits().max_steps_in_flight;
-    while (!scheduler_.is_idle()) run_step(scheduler_, decoder_, *backend_, max_steps_in_flight);
+    for (size_t i = 0; i < requests.size(); ++i) add(requests[i], {&replies[i], 1});
+    while (!scheduler_.is_idle()) step();
     return replies;
   }
 
-  void check(std::span<const Case> cases) {
+  // Returns the sum of the savings.
+  Savings check(std::span<const Case> cases) {
     std::vector<Request> requests;
     for (const Case& each : cases) {
       requests.push_back(
           {.prompt = each.prompt, .max_tokens = std::ssize(each.output) + 1, .sampling = {.temperature = 0}});
     }
     const std::vector<Transcript> replies = serve(requests);
+    Savings sum;
     for (size_t i = 0; i < cases.size(); ++i) {
       EXPECT_EQ(replies[i].tokens, cases[i].output);
       EXPECT_EQ(replies[i].finish, Finish::kEndToken) << replies[i].detail;
+      sum.cached_tokens += replies[i].savings.cached_tokens;
+      sum.accepted_drafts += replies[i].savings.accepted_drafts;
+      sum.rejected_drafts += replies[i].savings.rejected_drafts;
     }
+    return sum;
   }
 
  private:
+  MemoryPlan with_host_tier(MemoryPlan plan) const {
+    if (backend_->traits().has_own_memory) {
+      plan.cache.num_host_slots = plan.cache.num_slots;
+      plan.cache.num_host_pages = plan.cache.num_pages;
+    }
+    return plan;
+  }
+
   const Checkpoint model_{"tiny-model/model"};
   const std::unique_ptr<Backend> backend_ = open_backend({.device = test_device()});
+  const int max_steps_in_flight_ = backend_->traits().max_steps_in_flight;
   Decoder decoder_;
   const ModelRules rules_;
   Scheduler scheduler_;
+  RequestId next_id_ = 0;
 };
+
+MemoryPlan with_everything(int max_sequences, int max_length, int num_pages, const Speculation& speculation,
+                           KvFormat kv_format = KvFormat::kBf16) {
+  const int num_slots = 2 * max_sequences;
+  return {{256, std::min(256, 8 * max_sequences), num_slots, max_length, kv_format, true},
+          max_sequences,
+          {num_slots, num_pages, 1, 1},
+          speculation};
+}
+
+// The biases choose a few tokens and the noise chooses among them, so that rounding decides nothing.
+void leave_to_noise(Request& request, int num_tokens) {
+  request.sampling = {.temperature = 1e5, .top_k = num_tokens, .frequency_penalty = 0.05F};
+  request.ignore_eos = true;
+  for (TokenId token = 100; token < 100 + num_tokens; ++token) request.logit_biases.push_back({token, 100});
+}
 
 TEST(TinyModel, Alone) {
   TinyModel model({512, 1, 1, 32768}, 512);
@@ -103,12 +149,8 @@ TEST(TinyModel, PreemptedRepliesKeepTheirTokensAndSeeds) {
   TinyModel model({64, 4, 4, length}, 7);
   model.check(std::vector(4, longest));
 
-  // The biases choose eight tokens and the noise chooses among them, so that rounding decides nothing.
-  Request request{.prompt = longest.prompt,
-                  .sampling = {.temperature = 1000, .top_k = 8, .frequency_penalty = 0.25},
-                  .seed = 1,
-                  .ignore_eos = true};
-  for (TokenId token = 100; token < 108; ++token) request.logit_biases.push_back({token, 100});
+  Request request{.prompt = longest.prompt, .seed = 1};
+  leave_to_noise(request, 8);
   const std::vector<TokenId> alone = model.serve({request})[0].tokens;
   for (const Transcript& reply : model.serve(std::vector(4, request))) EXPECT_EQ(reply.tokens, alone);
 }
@@ -133,6 +175,104 @@ TEST(TinyModel, ScoringAReplyGivesTheLogprobsOfGeneratingIt) {
     EXPECT_NEAR(scored.prompt_logprobs[generate.prompt.size() - 1 + i], generated.logprobs[i],
                 kLogprobTolerance);
   }
+}
+
+TEST(TinyModel, DraftsAndTheCacheChangeNoReplyWithEitherKvFormat) {
+  const std::vector<Case> cases = text_cases(512);
+  for (const auto& [method, kv_format] : {std::pair(DraftMethod::kMtp, KvFormat::kBf16),
+                                          {DraftMethod::kCopy, KvFormat::kBf16},
+                                          {DraftMethod::kAuto, KvFormat::kFp8}}) {
+    TinyModel model(with_everything(32, 512, 256, {method, 3}, kv_format));
+    const Savings cold = model.check(cases);
+    EXPECT_GT(cold.accepted_drafts, method == DraftMethod::kCopy ? 0 : cold.rejected_drafts);
+    EXPECT_GT(model.check(cases).cached_tokens, cold.cached_tokens);
+  }
+}
+
+TEST(TinyModel, EveryReplyInARandomMixIsThePlainColdOneAndNothingLeaks) {
+  constexpr int kWindow = 448;
+  constexpr int kNumRequests = 16;
+  TinyModel cold({512, 1, 1, kWindow}, pages_for(kWindow));
+  Savings sum;
+  for (const DraftMethod method : {DraftMethod::kMtp, DraftMethod::kCopy}) {
+    Dice dice(static_cast<int>(method));
+    TinyModel model(with_everything(3, kWindow, 10, {method, 5}));
+    std::vector<Request> requests;
+    std::vector<Transcript> replies(kNumRequests);
+    std::vector<TokenId> past = std::ranges::max(text_cases(kWindow - 100), {}, [](const Case& each) {
+                                  return each.prompt.size();
+                                }).prompt;
+    for (int id = 0; id < kNumRequests; ++id) {
+      Request& request = requests.emplace_back(dice.request_after(past, kWindow));
+      leave_to_noise(request, 3);
+      request.seed = id;
+      request.max_tokens = dice.between(10, 50);
+      request.num_top_logprobs = 0;
+      model.add(request, {&replies[id], 1});
+      for (int i = dice.between(0, 40); i > 0 && !model.scheduler().is_idle(); --i) model.step();
+      if (dice.one_in(5)) model.scheduler().cancel(id);
+      const int chosen = dice.between(std::max(id - 2, 0), id);
+      past = requests[chosen].prompt;
+      past.insert(past.end(), replies[chosen].tokens.begin(), replies[chosen].tokens.end());
+    }
+    model.serve({});
+    model.scheduler().cache().clear();
+    EXPECT_EQ(model.scheduler().cache().num_used(), 0);
+
+    for (int id = 0; id < kNumRequests; ++id) {
+      const Transcript& reply = replies[id];
+      Transcript expected = cold.serve({requests[id]})[0];
+      if (reply.finish == Finish::kCancelled) expected.tokens.resize(reply.tokens.size());
+      ASSERT_EQ(reply.tokens, expected.tokens);
+      for (size_t i = 0; i < reply.tokens.size(); ++i) {
+        EXPECT_NEAR(reply.logprobs[i], expected.logprobs[i], kLogprobTolerance) << id << ", token " << i;
+      }
+      sum.cached_tokens += reply.savings.cached_tokens;
+      sum.accepted_drafts += reply.savings.accepted_drafts;
+      sum.rejected_drafts += reply.savings.rejected_drafts;
+    }
+  }
+  EXPECT_GT(std::min({sum.cached_tokens, sum.accepted_drafts, sum.rejected_drafts}), 100);
+}
+
+// Two samples of replies with different seeds, compared by a chi-squared test on the tokens that drafts
+// reach.
+TEST(TinyModel, SamplingWithDraftsKeepsTheDistributionWithItsPenalties) {
+  constexpr int kNumReplies = 8 * kMaxChoices;
+  using Counts = std::array<double, 27>;
+  const auto sample = [](const Speculation& speculation, uint64_t seed, float presence_penalty,
+                         Savings& sum) {
+    TinyModel model(with_everything(32, 64, 128, speculation));
+    Request request{.prompt = {100, 101}, .max_tokens = 4, .num_choices = kMaxChoices};
+    leave_to_noise(request, 3);
+    request.sampling = {.temperature = 3, .top_k = 3, .presence_penalty = presence_penalty};
+    std::vector<Transcript> replies(kNumReplies);
+    for (int first = 0; first < kNumReplies; first += kMaxChoices) {
+      request.seed = seed + first;
+      model.add(request, std::span(replies).subspan(first, kMaxChoices));
+    }
+    model.serve({});
+    Counts counts{};
+    for (const Transcript& reply : replies) {
+      ++counts.at(9 * (reply.tokens.at(1) - 100) + 3 * (reply.tokens.at(2) - 100) + reply.tokens.at(3) - 100);
+      sum.accepted_drafts += reply.savings.accepted_drafts;
+      sum.rejected_drafts += reply.savings.rejected_drafts;
+    }
+    return counts;
+  };
+  const auto chi_squared = [](const Counts& first, const Counts& second) {
+    double sum = 0;
+    for (size_t i = 0; i < first.size(); ++i) {
+      sum += std::pow(first[i] - second[i], 2) / std::max(first[i] + second[i], 1.0);
+    }
+    return sum;
+  };
+  constexpr double kOneInAThousand = 54.05;  // at 26 degrees of freedom
+  Savings sum;
+  const Counts drafted = sample({DraftMethod::kMtp, 2}, 1, 2, sum);
+  EXPECT_GT(std::min(sum.accepted_drafts, sum.rejected_drafts), 200);
+  EXPECT_LT(chi_squared(drafted, sample({DraftMethod::kOff}, 2, 2, sum)), kOneInAThousand);
+  EXPECT_GT(chi_squared(drafted, sample({DraftMethod::kOff}, 2, 0, sum)), kOneInAThousand);
 }
 
 }  // namespace

@@ -14,6 +14,7 @@ struct Transcript {
   std::string text;
   Finish finish = Finish::kNone;
   std::string detail;
+  Savings savings;
 
   void add(const Output& output) {
     EXPECT_EQ(finish, Finish::kNone) << "an output came after the end";
@@ -26,6 +27,7 @@ struct Transcript {
     text += output.text;
     finish = output.finish;
     detail = output.detail;
+    savings = output.savings;
   }
 };
 
