@@ -352,6 +352,7 @@ void PrefixCache::evict(PrefixNode& node) {
   // The one before it is now the best that its conversation has.
   if (PrefixNode* above = previous_snapshot(node); above != nullptr && !snapshot.is_superseded()) {
     snapshot_of(*above).is_passed = false;
+    snapshot_of(*above).is_proven |= snapshot.is_proven;
   }
   drop(node);
 }

@@ -115,9 +115,10 @@ std::vector<std::vector<double>> measure(const Workload& workload, BenchClient& 
                                          std::optional<int> num_runs, Progress progress) {
   const Batch& batch = workload.batch;
   if (const auto window = client.max_length();
-      window && batch.prompt_tokens + batch.output_tokens > *window) {
+      window && batch.cached_tokens + batch.prompt_tokens + batch.output_tokens > *window) {
     throw InvalidRequest("the window is {} tokens", *window);
   }
+  if (batch.cached_tokens > 0) client.run({.output_tokens = 1, .cached_tokens = batch.cached_tokens});
   std::vector<std::vector<double>> seconds(workload.rows.size());
   const Stopwatch clock;
   for (int run = 0; run < num_runs.value_or(kMostRuns); ++run) {
@@ -147,7 +148,9 @@ Json figures(Metric metric, const Batch& batch, const std::vector<double>& secon
   return row;
 }
 
-void run_workloads(const BenchOptions& options, const char* default_table, BenchClient& client,
+// `client_for` throws InvalidRequest if the workload cannot be run.
+void run_workloads(const BenchOptions& options, const char* default_table,
+                   const std::function<BenchClient&(const Workload&)>& client_for,
                    const MachineLimits* limits, Report& report) {
   const auto names = options.rows.empty() ? std::vector<std::string>{default_table} : options.rows;
   std::vector<Workload> workloads = all_workloads();
@@ -160,7 +163,8 @@ void run_workloads(const BenchOptions& options, const char* default_table, Bench
     std::vector<std::vector<double>> seconds;
     Json refusal;
     try {
-      seconds = measure(workload, client, options.num_runs, Progress(workload, index, workloads.size()));
+      seconds = measure(workload, client_for(workload), options.num_runs,
+                        Progress(workload, index, workloads.size()));
     } catch (const InvalidRequest& error) {
       refusal = {{"skipped", error.what()}};
     }
@@ -181,28 +185,42 @@ void bench_url(const std::string& url, const BenchOptions& options) {
   BenchClient client(url, options.api_key, kNumPromptIds);
   try_once(client);
   Report report({{"model", client.model()}, {"url", url}}, options.prints_json);
-  run_workloads(options, "gpu", client, nullptr, report);
+  const auto client_for = [&](const Workload& workload) -> BenchClient& {
+    if (workload.num_drafts > 0) throw InvalidRequest("another server's drafts cannot be set");
+    return client;
+  };
+  run_workloads(options, "gpu", client_for, nullptr, report);
 }
+
+struct LocalTarget {
+  explicit LocalTarget(const ModelOptions& options)
+      : server(options),
+        client(server.url(), "", std::min(kNumPromptIds, server.model().checkpoint().config().vocab_size)) {}
+
+  LocalServer server;
+  BenchClient client;
+};
 
 void bench_model(const BenchOptions& options) {
   const Stopwatch clock;
-  LocalServer server(options.model);
-  const Checkpoint& checkpoint = server.model().checkpoint();
-  BenchClient client(server.url(), "", std::min(kNumPromptIds, checkpoint.config().vocab_size));
+  ModelOptions model = options.model;
+  if (!model.engine.speculation) model.engine.speculation = {DraftMethod::kOff};
+  auto target = std::make_unique<LocalTarget>(model);
+  const Checkpoint& checkpoint = target->server.model().checkpoint();
   const double start_up_seconds = clock.seconds();
   spdlog::set_level(spdlog::level::warn);  // or the server would log a line for each request
 
   // The engine leaves the back end alone until its first request.
-  Backend& backend = server.model().backend();
+  Backend& backend = target->server.model().backend();
   const DeviceRates rates = backend.measure_rates();
   const MachineLimits limits(checkpoint.config(), checkpoint.tensors(), rates);
-  const Json heading = {{"model", client.model()},
+  const Json heading = {{"model", target->client.model()},
                         {"device", backend.traits().description},
                         {"rates",
                          {{"read_bytes_per_second", rates.read_bytes_per_second},
                           {"bf16_operations_per_second", rates.bf16_operations_per_second},
                           {"fp8_operations_per_second", rates.fp8_operations_per_second}}}};
-  try_once(client);
+  try_once(target->client);
 
   Report report(heading, options.prints_json);
   report.add({{"workload", "start-up"},
@@ -211,7 +229,20 @@ void bench_model(const BenchOptions& options) {
               {"value", start_up_seconds},
               {"runs", Json::array({start_up_seconds})}});
   const bool is_cpu = options.model.device.device == Device::kCpu || !has_nvidia_gpu();
-  run_workloads(options, is_cpu ? "cpu" : "gpu", client, &limits, report);
+  // Rounds come last, and have the model loaded again, so that no other row pays for keeping the MTP layer.
+  const bool has_mtp_weights = checkpoint.tensors().mtp.has_value();
+  int num_drafts = 0;
+  const auto client_for = [&](const Workload& workload) -> BenchClient& {
+    if (workload.num_drafts == num_drafts) return target->client;
+    if (!has_mtp_weights) throw InvalidRequest("the checkpoint has no MTP weights");
+    num_drafts = workload.num_drafts;
+    model.engine.speculation = {DraftMethod::kMtp, num_drafts};
+    target.reset();
+    target = std::make_unique<LocalTarget>(model);
+    try_once(target->client);
+    return target->client;
+  };
+  run_workloads(options, is_cpu ? "cpu" : "gpu", client_for, &limits, report);
 }
 
 }  // namespace

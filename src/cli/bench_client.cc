@@ -36,12 +36,17 @@ std::string error_message(std::string_view body) {
   return std::string(body.substr(0, kMostQuotedBytes));
 }
 
-// Returns how many tokens have come after this event. Without a count, a chunk is one token.
-int count_tokens(std::string_view event, int num_before) {
+// Without a count, a chunk is one token.
+void count_tokens(std::string_view event, Arrival& arrival) {
   const Json chunk = Json::parse(event);
   if (chunk.contains("error")) throw Error("The server failed during a reply: {}", error_message(event));
-  if (chunk.contains("usage") && chunk["usage"].is_object()) return chunk["usage"].at("completion_tokens");
-  return chunk.at("choices").empty() ? num_before : num_before + 1;
+  if (chunk.contains("usage") && chunk["usage"].is_object()) {
+    arrival.num_tokens = chunk["usage"].at("completion_tokens");
+    const Json::json_pointer accepted("/usage/completion_tokens_details/accepted_prediction_tokens");
+    if (chunk.contains(accepted) && chunk[accepted].is_number()) arrival.num_accepted = chunk[accepted];
+  } else if (!chunk.at("choices").empty()) {
+    ++arrival.num_tokens;
+  }
 }
 
 }  // namespace
@@ -131,6 +136,7 @@ BenchClient::BenchClient(std::string url, const std::string& api_key, int vocab_
     : url_(std::move(url)),
       vocab_size_(vocab_size),
       seed_(std::random_device()()),
+      cached_seed_(random_bits(seed_, 1)),
       connections_(std::make_unique<Connections>(api_key)) {
   while (url_.ends_with('/')) url_.pop_back();
   if (!url_.ends_with("/v1")) url_ += "/v1";
@@ -149,9 +155,11 @@ BenchClient::~BenchClient() = default;
 
 std::string BenchClient::make_body(const Batch& batch) {
   seed_ = random_bits(seed_, 0);
-  std::vector<TokenId> prompt(batch.prompt_tokens);
-  for (size_t i = 0; i < prompt.size(); ++i)
-    prompt[i] = static_cast<TokenId>(random_bits(seed_, i) % vocab_size_);
+  std::vector<TokenId> prompt(batch.cached_tokens + batch.prompt_tokens);
+  for (int i = 0; i < std::ssize(prompt); ++i) {
+    prompt[i] =
+        static_cast<TokenId>(random_bits(i < batch.cached_tokens ? cached_seed_ : seed_, i) % vocab_size_);
+  }
   Json body = {{"model", model_},
                {"prompt", prompt},
                {"max_tokens", batch.output_tokens},
@@ -168,19 +176,19 @@ std::vector<Trace> BenchClient::run(const Batch& batch, const std::function<void
   Clock::time_point start;
   int total_tokens = 0;
   const auto consume = [&](Trace& trace, std::string& unread) {
-    const int num_before = trace.empty() ? 0 : trace.back().num_tokens;
-    const std::chrono::duration<double> elapsed = Clock::now() - start;
-    int num_tokens = num_before;
+    Arrival arrival = trace.empty() ? Arrival() : trace.back();
+    arrival.seconds = std::chrono::duration<double>(Clock::now() - start).count();
+    const int num_before = arrival.num_tokens;
     size_t begin = 0;
     for (size_t end = 0; (end = unread.find('\n', begin)) != std::string::npos; begin = end + 1) {
       const std::string_view line = std::string_view(unread).substr(begin, end - begin);
       if (line.starts_with("data:") && line.find('{') != std::string::npos) {
-        num_tokens = count_tokens(line.substr(line.find(':') + 1), num_tokens);
+        count_tokens(line.substr(line.find(':') + 1), arrival);
       }
     }
     unread.erase(0, begin);
-    total_tokens += num_tokens - num_before;
-    if (num_tokens != num_before) trace.push_back({elapsed.count(), num_tokens});
+    total_tokens += arrival.num_tokens - num_before;
+    if (arrival.num_tokens != num_before) trace.push_back(arrival);
   };
 
   std::vector<Exchange> exchanges;

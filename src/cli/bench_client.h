@@ -16,6 +16,7 @@ namespace qwick {
 struct Arrival {
   double seconds = 0;
   int num_tokens = 0;
+  int num_accepted = 0;  // drafts among them, if the server says
 };
 
 // One stream's arrivals, of which there is at least one. A server may send several tokens at once.
@@ -27,6 +28,7 @@ struct Batch {
   int prompt_tokens = 0;
   int output_tokens = 0;
   bool is_sampled = false;
+  int cached_tokens = 0;  // that come before each prompt, and are the same in every batch
 };
 
 class BenchClient {
@@ -51,6 +53,7 @@ class BenchClient {
   std::string url_;
   int vocab_size_;
   uint64_t seed_;
+  uint64_t cached_seed_;
   std::unique_ptr<Connections> connections_;
   std::string model_;
   std::optional<int> max_length_;

@@ -12,7 +12,8 @@ namespace qwick {
 enum class Metric {
   kDecodeRate,   // tokens a second from all requests together, while all of them decode
   kDecodeStep,   // the time between two tokens of a request, likewise
-  kFirstToken,   // the time until it
+  kRound,        // the same, for the tokens that are not accepted drafts
+  kFirstToken,   // the time until a request's first token
   kPrefillRate,  // the prompt's tokens over that time
   kOutputRate,   // all output tokens over the whole time
 };
@@ -27,6 +28,7 @@ struct Workload {
   const char* table;  // "gpu" or "cpu"
   Batch batch;
   std::vector<Row> rows;
+  int num_drafts = 0;  // from the MTP head, in each round
 };
 
 std::vector<Workload> all_workloads();
@@ -35,7 +37,8 @@ const char* unit_of(Metric metric);
 
 // The time that a metric rests on. It is absent if there was no stretch in which every request was decoding.
 std::optional<double> measured_seconds(Metric metric, std::span<const Trace> traces);
-// The same at the machine's limit. An output rate has none, as a server may overlap prefill and decoding.
+// The same at the machine's limit. An output rate has none, as a server may overlap prefill and decoding, and
+// nor have rounds and cached turns.
 std::optional<double> limit_seconds(Metric metric, const Batch& batch, const MachineLimits& limits);
 // How many tokens the step behind that limit has.
 int limit_tokens(Metric metric, const Batch& batch);

@@ -10,6 +10,8 @@ namespace {
 constexpr int kShortGram = 3;
 constexpr int kLongGram = 8;
 constexpr int kMostComparedTokens = 32;
+// A gram that another has displaced only delays a match by a token.
+constexpr size_t kFewestEntries = 4096;
 
 }  // namespace
 
@@ -19,8 +21,8 @@ void CopyIndex::extend(std::span<const TokenId> context) {
   match_length_ = goes_on ? match_length_ + 1 : 0;
   ++source_;
 
-  if (ends_.size() < 2 * context.size()) {
-    ends_.assign(std::bit_ceil(5 * context.size() / 2), 0);
+  if (ends_.size() < 4 * context.size()) {
+    ends_.assign(std::bit_ceil(std::max(5 * context.size(), kFewestEntries)), 0);
     size_ = 0;
   }
   for (const int gram : {kLongGram, kShortGram}) {

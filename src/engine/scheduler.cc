@@ -194,7 +194,12 @@ bool Scheduler::follows_another(const Sequence& sequence, int resume_length, int
   if (std::ssize(tokens) < shortest) return false;
   for (const auto& leader : running_) {
     Seat& seat = leader->seat;
-    if (leader->reply.has_ended() || (seat.is_decoding && seat.points.empty())) continue;
+    if (leader->reply.has_ended()) {  // only a round in flight keeps it from the cache
+      const std::span<const TokenId> finished = leader->finished_tokens();
+      if (std::ssize(finished) >= shortest && common_length(tokens, finished) == std::ssize(finished))
+        return true;
+    }
+    if (seat.is_decoding && seat.points.empty()) continue;
     const int length = common_length(tokens, leader->context().first(leader->context_size() - 1));
     if (length < shortest) continue;
     fork = std::max(fork, length);
@@ -267,7 +272,7 @@ bool Scheduler::choose_drafts(RoundShape& shape) {
 }
 
 // Half of what the replies leave goes to the oldest prompt, so that none starves, and the rest to the
-// shortest first, so that a short one never waits for a long one. Each prompt has one logit row of its own.
+// shortest first, so that a short one never waits for a long one.
 void Scheduler::share_rows() {
   int rows = limits_.max_rows;
   int logit_rows = limits_.max_logit_rows;
@@ -278,15 +283,16 @@ void Scheduler::share_rows() {
     if (!sequence->seat.is_decoding && sequence->num_rows_left() > 0) prompts.push_back(sequence.get());
   }
   if (prompts.empty()) return;
-  logit_rows -= static_cast<int>(prompts.size());
 
   const auto grant = [&](Sequence& sequence, int most_rows, int most_logit_rows) {
     int& num_rows = sequence.seat.num_rows;
     int count = std::min(sequence.num_rows_left() - num_rows, most_rows);
-    if (sequence.is_scoring() && count > 0) {
-      const int num_own = num_rows == 0 ? 1 : 0;
-      count = std::min(count, most_logit_rows + num_own);
-      logit_rows -= count - num_own;
+    if (sequence.is_scoring()) {
+      count = std::min(count, most_logit_rows);
+      logit_rows -= count;
+    } else if (num_rows == 0 && count > 0) {  // its last row samples, or is checked
+      if (most_logit_rows == 0) return;
+      --logit_rows;
     }
     num_rows += count;
     rows -= count;
@@ -336,15 +342,12 @@ void Scheduler::keep_snapshots(Sequence& sequence) {
   seat.points.erase(seat.points.begin(), end);
 }
 
-// The slot may have run past the reply's end, by drafts or by a round that was planned before the end was
-// seen. Whoever resumes it takes it back.
 void Scheduler::release(Sequence& sequence) {
   Seat& seat = sequence.seat;
   for (const SnapshotPoint& point : seat.points) {
     if (point.slot != kNoSlot) cache_.give_back(point.slot);
   }
-  const int length = std::max(seat.confirmed_length, std::min(seat.length, sequence.context_size() - 1));
-  cache_.close(seat.lease, sequence.context().first(seat.is_finite ? length : 0));
+  cache_.close(seat.lease, sequence.finished_tokens());
   seat = {};
   may_admit_ = true;
 }

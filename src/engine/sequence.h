@@ -66,6 +66,13 @@ struct Sequence {
     return context().first(is_scoring() ? num_scores : context_size() - 1);
   }
 
+  // What its slot can be resumed from once the rounds in flight have run. The slot itself may have gone past
+  // the reply's end, by drafts or by a round that was planned before the end was seen.
+  std::span<const TokenId> finished_tokens() const {
+    const int length = std::max(seat.confirmed_length, std::min(seat.length, context_size() - 1));
+    return context().first(seat.is_finite ? length : 0);
+  }
+
   // The rows that it can still use. The last token of all is never computed.
   int num_rows_allowed() const { return prompt_size() + reply.job().max_tokens - 1 - seat.length; }
 

@@ -43,6 +43,13 @@ TEST(BenchRows, FiguresAreInTheirUnits) {
   EXPECT_EQ(median({9, 1, 2, 4}), 3);
 }
 
+TEST(BenchRows, ARoundEndsAtEachTokenThatIsNoAcceptedDraft) {
+  Trace trace = then({}, 10, 6, 3);
+  for (Arrival& arrival : trace) arrival.num_accepted = arrival.num_tokens / 3 * 2;
+  EXPECT_EQ(measured_seconds(Metric::kRound, {&trace, 1}), 6);
+  EXPECT_EQ(measured_seconds(Metric::kDecodeStep, {&trace, 1}), 2);
+}
+
 // At one byte and one operation a second, times are counts.
 TEST(MachineLimits, CountTheBytesAndOperationsOfRealModels) {
   const Checkpoint experts("tests/data/models/Qwen3.5-35B-A3B-FP8", LoadFormat::kDummy);

@@ -35,7 +35,7 @@ class Peer(BaseHTTPRequestHandler):
     def do_POST(self):
         request = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
         self.server.requests.append(request)
-        if len(request["prompt"]) > 4096:
+        if len(request["prompt"]) > self.server.window:
             return self.reply(400, '{"error": {"message": "too long for me"}}')
         self.reply(200, ": a comment\r\n\r\n")
         total = min(request["max_tokens"], self.server.most_tokens)
@@ -52,7 +52,7 @@ class Peer(BaseHTTPRequestHandler):
 @pytest.fixture
 def peer():
     with ThreadingHTTPServer(("127.0.0.1", 0), Peer) as server:
-        server.requests, server.most_tokens = [], 1000
+        server.requests, server.most_tokens, server.window = [], 1000, 4096
         server.url = f"http://127.0.0.1:{server.server_port}"
         threading.Thread(target=server.serve_forever, args=(0.01,)).start()
         yield server
@@ -69,6 +69,7 @@ def test_a_model_gets_limits_and_skips_what_does_not_fit():
     assert prefill["experts"] == pytest.approx(4)
     assert "window is 1000" in rows["First token, 2,048 prompt"]["skipped"]
     assert "every request" in rows["Decode, 8 requests together"]["skipped"]
+    assert rows["MTP round, 1 request"]["value"] > 0
 
 
 def test_a_url_gets_fresh_prompts_of_token_ids(peer):
@@ -84,6 +85,19 @@ def test_a_url_gets_fresh_prompts_of_token_ids(peer):
     for request in requests:
         assert len(request["prompt"]) == 128
         assert wanted.items() <= request.items()
+
+
+def test_a_cached_turn_goes_on_from_an_untimed_prompt(peer):
+    peer.window = 200_000
+    rows = rows_of(
+        bench(peer.url, "--api-key", "secret", "--rows", "cached-turn,mtp-1", "--runs", "2", "--json")
+    )
+    assert len(rows["First token, 200 on 100,000"]["runs"]) == 2
+    assert "drafts" in rows["MTP round, 1 request"]["skipped"]
+    cached, first, second = (request["prompt"] for request in peer.requests[-3:])
+    assert len(cached) == 100_000
+    assert first[:-200] == second[:-200] == cached
+    assert first != second
 
 
 def test_the_table_has_a_line_for_each_row(peer):

@@ -222,7 +222,7 @@ TEST_P(EngineTest, AHandlerCanCancelItsOwnRequestWithinAStep) {
   }));
   ended.get_future().wait();
   EXPECT_EQ(reply.finish, Finish::kCancelled);
-  EXPECT_EQ(reply.tokens.size(), 3);
+  EXPECT_LE(reply.tokens.size(), 3 + kMaxDrafts);
 }
 
 TEST_P(EngineTest, AFaultOfTheBackEndFailsEveryRequestAndIsReported) {

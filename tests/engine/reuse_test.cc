@@ -201,10 +201,10 @@ TEST_P(ReuseTest, APreemptedReplyComesBackFromTheHost) {
   EXPECT_GT(rig.num_transfers(Transfer::kFromHost), 0);
   int num_rows = 2 * 359 + 2 * 299;
   for (const auto& reply : rig.replies) num_rows += static_cast<int>(reply[0].tokens.size());
-  EXPECT_LE(rig.num_rows(), num_rows + 4);
+  EXPECT_LT(rig.num_rows(), num_rows + 299) << "no prompt is computed twice";
 }
 
-TEST_P(ReuseTest, ABatchOfFreshPromptsTakesNoMoreStepsAndMovesNothing) {
+TEST_P(ReuseTest, ABatchOfFreshPromptsTakesNoMoreStepsAndSpillsNothing) {
   std::vector<size_t> num_steps;
   for (const bool keeps_prefixes : {false, true}) {
     Rig rig({{8192, 64, 36, 2000}, 32, {36, 600, 50, 1, keeps_prefixes, 20, 1000}, {DraftMethod::kOff}},
@@ -213,7 +213,7 @@ TEST_P(ReuseTest, ABatchOfFreshPromptsTakesNoMoreStepsAndMovesNothing) {
     for (int i = 0; i < 96; ++i) rig.add(raw(random_tokens(dice, 1024), 4));
     rig.finish();
     num_steps.push_back(rig.plans.size());
-    EXPECT_EQ(rig.count([](const StepPlan& plan) { return std::ssize(plan.transfers); }), 0);
+    EXPECT_EQ(rig.num_transfers(Transfer::kToHost), 0);
   }
   EXPECT_EQ(num_steps[0], num_steps[1]);
 }

@@ -42,7 +42,7 @@ Request random_request(Dice& dice, const std::vector<TokenId>& past, int max_len
   if (!dice.one_in(8)) request.max_tokens = dice.between(0, dice.one_in(3) ? 3 : 150);
   if (dice.one_in(4)) request.num_choices = dice.between(2, 4);
   if (dice.one_in(3)) request.sampling.temperature = 0;
-  if (dice.one_in(3)) request.sampling.frequency_penalty = 1;
+  if (dice.one_in(2)) request.sampling.frequency_penalty = 1;
   if (dice.one_in(3)) request.logit_biases = {{dice.between(0, 9), 5}, {dice.between(10, 19), -5}};
   if (dice.one_in(4)) request.stop_tokens = {dice.between(20, 40), kEndToken};
   if (dice.one_in(3)) request.num_top_logprobs = dice.between(0, kMaxTopLogprobs);
