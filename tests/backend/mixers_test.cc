@@ -25,6 +25,7 @@ Table draw_attention_rows(const AttentionShape& shape, int count, Random& random
       rows[row][i] += 4 / std::sqrt(static_cast<float>(shape.head_size)) * rows[row][shape.key_offset() + i];
       last_query[i] *= 3;
     }
+    rows[row][shape.value_offset() + row % shape.head_size] = -0.F;
   }
   return rows;
 }
