@@ -123,6 +123,8 @@ void Engine::warm_up(DraftMethod method) {
        .num_top_logprobs = 1,
        .num_top_prompt_logprobs = 1});
   finish();
+  add(2 * kPageTokens, fewest_tokens, {.num_choices = 2});  // the second resumes from the first
+  finish();
   // A quarter of the batch ends at each step.
   for (int num_left = plan.max_sequences, max_tokens = fewest_tokens; num_left > 0; ++max_tokens) {
     for (const int goal = num_left * 3 / 4; num_left > goal; --num_left) add(1, max_tokens);
