@@ -91,7 +91,7 @@ def test_repeats_and_edits_resume_and_answer_as_a_cold_server_does():
 
     with Server("tiny", "--max-model-len", 1024) as server:
         warm = converse(server)
-        server.wait_for_log(r"changed at message \d")
+        server.wait_for_log(r"changed at token \d+, in message 3")
     with Server("tiny", "--max-model-len", 1024, "--no-enable-prefix-caching") as server:
         cold = converse(server)
     assert [(r.reasoning, r.content) for r in warm] == [(r.reasoning, r.content) for r in cold]
