@@ -10,10 +10,11 @@ import pytest
 from codex_cli_bin import bundled_codex_path
 from support.server import TIMEOUT
 
-# The first part is what docs/agents.md gives. The rest turns off all that would go to another host.
+# What docs/agents.md gives, with all that would go to another host turned off.
 CODEX_CONFIG = """
 model = "qwick"
 model_provider = "qwick"
+model_context_window = 32768
 web_search = "disabled"
 check_for_update_on_startup = false
 

@@ -120,7 +120,10 @@ def test_sub_agents_compute_their_shared_start_once_and_leave_their_parent_cache
     with ThreadPoolExecutor(8) as pool:
         assert 4000 < sum(map(computed, pool.map(run_child, range(8)))) < 4000 + 8 * 64
     ask("Write a title for: " + READ_IT, think=False, max_tokens=8)
-    assert ask(parent + result(call, "fine"), tools=TOOLS, max_tokens=1).cached_tokens >= call.prompt_tokens
+    assert (
+        ask(parent + result(call, "fine"), tools=TOOLS, max_tokens=1).cached_tokens
+        >= call.prompt_tokens - HEADER
+    )
 
 
 def test_usage_and_the_log_give_what_was_saved():

@@ -89,12 +89,13 @@ def test_a_namespace_is_flattened_for_the_model_alone(client):
     first = client.responses.create(input=history, tool_choice=choice, **fields)
     call = first.output[-1]
     assert (call.type, call.namespace, call.name) == ("function_call", "files", "read")
-    history += [*first.output, {"type": "function_call_output", "call_id": call.call_id, "output": "hi"}]
-    second = client.responses.create(input=history, **fields)
-    assert (
-        second.usage.input_tokens_details.cached_tokens
-        >= first.usage.input_tokens + first.usage.output_tokens - 2
-    )
+
+    def count(**names):
+        past = {"type": "function_call", "call_id": "1", "arguments": "{}"} | names
+        items = [*history, past, {"type": "function_call_output", "call_id": "1", "output": "hi"}]
+        return client.responses.create(input=items, max_output_tokens=1, **fields).usage.input_tokens
+
+    assert count(namespace="files", name="read") == count(name="files__read") != count(name="read")
 
 
 def test_hosted_tools_and_their_calls_are_skipped(server):

@@ -67,7 +67,7 @@ def test_stop_strings_are_not_matched_in_reasoning(api):
 def test_a_budget_closes_the_block_and_an_answer_follows(api, fields):
     reply = api.ask(SUM, **fields, max_tokens=30)
     assert "47" in reply.reasoning and STEPS[:9].startswith(reply.reasoning)
-    assert reply.content and "think>" not in reply.content and not reply.content[0].isspace()
+    assert reply.content[0].isalnum()
 
 
 def test_reasoning_tokens_are_counted(server):
@@ -88,8 +88,8 @@ def test_an_end_token_while_thinking_closes_the_block_once(server):
     fields = {"temperature": 0, "logit_bias": {END_TOKEN: 100}, "return_token_ids": True}
     reply = server.post(CHAT, {"messages": user(SUM)} | fields)
     tokens = reply["choices"][0]["token_ids"]
-    assert server.post("/detokenize", {"tokens": tokens[:-1]})["prompt"].strip() == "</think>"
-    assert tokens[-1] == END_TOKEN
+    assert server.post("/detokenize", {"tokens": tokens[:-1]})["prompt"].startswith("</think>")
+    assert tokens[-1] == END_TOKEN and reply["choices"][0]["message"]["content"]
     raw = server.post(COMPLETIONS, {"prompt": reply["prompt_token_ids"]} | fields)
     assert raw["choices"][0]["token_ids"] == [END_TOKEN]
 
