@@ -138,9 +138,8 @@ def main() -> None:
     print(f"{totals.requests} requests in {seconds:.1f} s, with {totals.prompt_tokens:,} prompt tokens")
     print(f"computed {computed:,}, and reused {1 - computed / totals.prompt_tokens:.1%}")
     if totals.new_tokens:
-        print(
-            f"{totals.new_tokens:,} were new, so it computed {computed / totals.new_tokens:.3f} times the least"
-        )
+        ratio = computed / totals.new_tokens
+        print(f"{totals.new_tokens:,} were new, so it computed {ratio:.3f} times the least")
 
 
 if __name__ == "__main__":

@@ -135,10 +135,10 @@ class ApiFormats : public testing::Test {
 
   static Tree see(const Api& api, const std::string& reply) {
     Seen seen;
+    if (reply.starts_with('{')) api.see(Tree::parse(reply), seen);
     std::istringstream lines(reply);
     for (std::string line; std::getline(lines, line);) {
-      if (const size_t brace = line.find('{'); brace != std::string::npos)
-        api.see(Tree::parse(line.substr(brace)), seen);
+      if (line.starts_with("data: {")) api.see(Tree::parse(line.substr(line.find('{'))), seen);
     }
     return seen.tree();
   }
