@@ -146,6 +146,7 @@ TEST_P(Guided, ContentValidatesWithThinkingOnAndOff) {
       request.grammar = compile(person_tag(thinking != Thinking::kOff));
       request.sampling.temperature = question == kStory ? 1 : 0;
       request.seed = requests.size();
+      if (thinking == Thinking::kUnopened) request.thinking_budget = 40;  // the tiny model was not taught this
     }
   }
   const std::vector<Transcript> replies = serve(requests);
