@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cctype>
 #include <ctime>
+#include <limits>
 
 namespace qwick {
 namespace {
@@ -52,18 +53,19 @@ Guide::Guide(const Request& request, const Tokenizer& tokenizer, std::span<const
       vocab_size_(vocab_size),
       opener_(tokenizer.find_added_token(kOpener).value_or(0)),
       closer_(tokenizer.find_added_token(kCloser).value_or(0)),
+      newline_(tokenizer.encode("\n").front()),
       grammar_(request.grammar.get()) {
   switch (request.thinking) {
     case Thinking::kOff: place_.phase = Phase::kAnswering; break;
     case Thinking::kUnopened: place_.phase = Phase::kUnopened; break;
-    case Thinking::kOpen: place_.phase = is_spent(0) ? Phase::kClosing : Phase::kThinking; break;
+    case Thinking::kOpen: place_.phase = thinking_phase(0); break;
   }
 }
 
 bool Guide::may_mask(int num_tokens) const {
   if (needs_mask(place_)) return true;
   const bool may_think = place_.phase == Phase::kUnopened || place_.phase == Phase::kThinking;
-  return may_think && (grammar_ != nullptr || is_spent(place_.num_tokens + num_tokens - 1));
+  return may_think && (grammar_ != nullptr || thinking_phase(place_.num_tokens + num_tokens - 1) != Phase::kThinking);
 }
 
 void Guide::add_masks(std::span<const TokenId> drafts, int first_logit_row, TokenMasks& masks) {
@@ -101,9 +103,10 @@ GrammarCursor& Guide::cursor() { return cursor_ ? *cursor_ : cursor_.emplace(*gr
 
 bool Guide::is_end(TokenId token) const { return std::ranges::count(end_tokens_, token) > 0; }
 
-// Whether the token after the first `num_tokens` is the last that the budget allows.
-bool Guide::is_spent(int num_tokens) const {
-  return request_->thinking_budget && num_tokens + 1 >= *request_->thinking_budget;
+// Of a reply that is still thinking after `num_tokens`.
+Guide::Phase Guide::thinking_phase(int num_tokens) const {
+  const int num_left = request_->thinking_budget.value_or(std::numeric_limits<int>::max()) - num_tokens;
+  return num_left > 2 ? Phase::kThinking : num_left == 2 ? Phase::kEndingLine : Phase::kClosing;
 }
 
 bool Guide::follows_grammar(const Place& place) const {
@@ -111,14 +114,15 @@ bool Guide::follows_grammar(const Place& place) const {
 }
 
 bool Guide::needs_mask(const Place& place) const {
-  return follows_grammar(place) || place.phase == Phase::kClosing || place.phase == Phase::kAnswerIsDue ||
+  return follows_grammar(place) || place.phase == Phase::kEndingLine || place.phase == Phase::kClosing || place.phase == Phase::kAnswerIsDue ||
          (place.phase == Phase::kUnopened && grammar_ != nullptr);
 }
 
 // The mask comes as zeros. Returns whether it allows any token.
 bool Guide::fill_mask(const Place& place, std::span<uint32_t> mask) {
-  if (place.phase == Phase::kUnopened || place.phase == Phase::kClosing) {
-    const TokenId forced = place.phase == Phase::kUnopened ? opener_ : closer_;
+  if (place.phase != Phase::kAnswerIsDue && place.phase != Phase::kAnswering) {
+    const bool ends_line = place.phase == Phase::kEndingLine && !place.tail.ends_with('\n');
+    const TokenId forced = place.phase == Phase::kUnopened ? opener_ : ends_line ? newline_ : closer_;
     mask[forced / 32] = bit_of(forced);
     return true;
   }
@@ -146,6 +150,7 @@ bool Guide::advance(Place& place, TokenId token) {
   }
   switch (place.phase) {
     case Phase::kUnopened: place.phase = token == opener_ ? Phase::kThinking : Phase::kFree; break;
+    case Phase::kEndingLine: place.phase = token == closer_ ? Phase::kAnswerIsDue : Phase::kClosing; break;
     case Phase::kThinking:
       if (!think(place, token)) {
         place.phase = Phase::kClosing;
@@ -162,7 +167,7 @@ bool Guide::advance(Place& place, TokenId token) {
     case Phase::kFree: break;
   }
   ++place.num_tokens;
-  if (place.phase == Phase::kThinking && is_spent(place.num_tokens)) place.phase = Phase::kClosing;
+  if (place.phase == Phase::kThinking) place.phase = thinking_phase(place.num_tokens);
   return true;
 }
 

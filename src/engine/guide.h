@@ -30,6 +30,7 @@ class Guide {
   enum class Phase {
     kUnopened,
     kThinking,
+    kEndingLine, // the budget leaves room for the newline that the model expects before </think>
     kClosing,      // the next token is </think>
     kAnswerIsDue,  // the block was closed by force, so the reply may not end before it has said something
     kAnswering,
@@ -46,7 +47,7 @@ class Guide {
 
   GrammarCursor& cursor();
   bool is_end(TokenId token) const;
-  bool is_spent(int num_tokens) const;
+  Phase thinking_phase(int num_tokens) const;
   bool follows_grammar(const Place& place) const;
   bool needs_mask(const Place& place) const;
   bool fill_mask(const Place& place, std::span<uint32_t> mask);
@@ -59,6 +60,7 @@ class Guide {
   int vocab_size_;
   TokenId opener_ = 0;
   TokenId closer_ = 0;
+  TokenId newline_ = 0;
   const Grammar* grammar_;
   std::optional<GrammarCursor> cursor_;
   Place place_;

@@ -183,14 +183,16 @@ TEST_P(Guided, TheBudgetClosesTheBlockAndAnAnswerFollows) {
   }
   const std::vector<Transcript> replies = serve(requests);
   for (size_t i = 0; i < replies.size(); ++i) {
-    const int length = std::clamp(requests[i].thinking_budget.value_or(0) - 1, 0, own_length);
+    const int budget = requests[i].thinking_budget.value_or(0);
+    const int length = std::clamp(budget - 2, 0, own_length);
     std::vector<TokenId> start(free.tokens.begin(), free.tokens.begin() + length);
+    if (budget >= 2 && !tokenizer_.decode(start).ends_with('\n')) start.push_back(token("\n"));
     start.push_back(closer_);
     ASSERT_GT(replies[i].tokens.size(), start.size());
     EXPECT_THAT(std::span(replies[i].tokens).first(start.size()), testing::ElementsAreArray(start));
     EXPECT_NE(answer_of(replies[i]).find_first_not_of(" \n"), std::string::npos);
     if (requests[i].grammar) expect_person(answer_of(replies[i]));
-    if (length == own_length) {
+    if (budget > own_length) {
       EXPECT_EQ(replies[i].tokens, free.tokens);
     }
   }
