@@ -89,16 +89,6 @@ bool can_enforce_multiple(const Value& schema) {
   return low && high ? *high - *low < 10000 : !low && !high;
 }
 
-// xgrammar's rule for a string of bounded length allows no escape, yet allows a raw tab. Its patterns are
-// taken as JSON text if they hold a character beyond ASCII, so this one does. Surrogate pairs are left out.
-std::string write_length_pattern(const Value& schema) {
-  const Value* most = find_member(schema, "maxLength");
-  const Value* least = find_member(schema, "minLength");
-  return fmt::format(R"(([^"\\\x00-\x1f{}]|\\["\\/bfnrt]){{{},{}}})", "\uFFFF",
-                     least != nullptr ? least->as_integer() : 0,
-                     most != nullptr && most->as_integer() <= INT32_MAX ? to_json_text(*most) : "");
-}
-
 class Simplifier {
  public:
   Simplifier(const Value& root, const SchemaRules& rules) : root_(root), rules_(rules) {}
@@ -331,8 +321,7 @@ class Simplifier {
       return single("pattern", Text::trusted(narrow_pattern(text, R"("\\\x00-\x1f)")));
     }
     if (length == nullptr) return member_text(schema, "format").empty() ? Dict() : *schema.get_dict();
-    if (rules_.has_bare_strings) return constraints_of(schema, "format");
-    return single("pattern", Text::trusted(write_length_pattern(schema)));
+    return constraints_of(schema, "format");
   }
 
   Value simplify_rest(const Value& schema, const char* keyword, const char* synonym, bool fallback,

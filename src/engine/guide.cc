@@ -65,7 +65,8 @@ Guide::Guide(const Request& request, const Tokenizer& tokenizer, std::span<const
 bool Guide::may_mask(int num_tokens) const {
   if (needs_mask(place_)) return true;
   const bool may_think = place_.phase == Phase::kUnopened || place_.phase == Phase::kThinking;
-  return may_think && (grammar_ != nullptr || thinking_phase(place_.num_tokens + num_tokens - 1) != Phase::kThinking);
+  return may_think &&
+         (grammar_ != nullptr || thinking_phase(place_.num_tokens + num_tokens - 1) != Phase::kThinking);
 }
 
 void Guide::add_masks(std::span<const TokenId> drafts, int first_logit_row, TokenMasks& masks) {
@@ -114,8 +115,8 @@ bool Guide::follows_grammar(const Place& place) const {
 }
 
 bool Guide::needs_mask(const Place& place) const {
-  return follows_grammar(place) || place.phase == Phase::kEndingLine || place.phase == Phase::kClosing || place.phase == Phase::kAnswerIsDue ||
-         (place.phase == Phase::kUnopened && grammar_ != nullptr);
+  return follows_grammar(place) || place.phase == Phase::kEndingLine || place.phase == Phase::kClosing ||
+         place.phase == Phase::kAnswerIsDue || (place.phase == Phase::kUnopened && grammar_ != nullptr);
 }
 
 // The mask comes as zeros. Returns whether it allows any token.

@@ -30,7 +30,7 @@ class Guide {
   enum class Phase {
     kUnopened,
     kThinking,
-    kEndingLine, // the budget leaves room for the newline that the model expects before </think>
+    kEndingLine,   // the budget leaves room for the newline that the model expects before </think>
     kClosing,      // the next token is </think>
     kAnswerIsDue,  // the block was closed by force, so the reply may not end before it has said something
     kAnswering,

@@ -4,6 +4,7 @@
 
 #include <future>
 #include <nlohmann/json.hpp>
+#include <random>
 #include <semaphore>
 
 #include "backend/device.h"
@@ -146,7 +147,8 @@ TEST_P(Guided, ContentValidatesWithThinkingOnAndOff) {
       request.grammar = compile(person_tag(thinking != Thinking::kOff));
       request.sampling.temperature = question == kStory ? 1 : 0;
       request.seed = requests.size();
-      if (thinking == Thinking::kUnopened) request.thinking_budget = 40;  // the tiny model was not taught this
+      if (thinking == Thinking::kUnopened)
+        request.thinking_budget = 40;  // the tiny model was not taught this
     }
   }
   const std::vector<Transcript> replies = serve(requests);
@@ -315,6 +317,37 @@ TEST_F(Tiny, AGrammarAllowsToolTagsButNoSpecialToken) {
   EXPECT_TRUE(allows(end_));
   EXPECT_FALSE(allows(token("<|im_start|>")));
   EXPECT_FALSE(allows(vocab_size_ - 1));
+}
+
+// The walks favour backslashes, and end a string only where they must or by a small chance.
+TEST_F(Tiny, StringsOfBoundedLengthAreValidAndMayHoldEscapes) {
+  std::mt19937 random(1);
+  const TokenId backslash = token("\\");
+  for (const auto& [least, most] :
+       {std::pair{0, 0}, {0, 5}, {3, 3}, {1, 32}, {0, 33}, {33, 33}, {2, 60}, {40, 50}}) {
+    const json schema = {{"type", "string"}, {"minLength", least}, {"maxLength", most}};
+    const auto grammar = compile(tag_of({{"type", "json_schema"}, {"json_schema", schema}}));
+    int num_escaped = 0;
+    for (int walk = 0; walk < 30; ++walk) {
+      GrammarCursor cursor(*grammar);
+      std::vector<uint32_t> mask(ceil_div(vocab_size_, 32));
+      std::vector<TokenId> tokens;
+      for (TokenId next = 0; std::ranges::count(vocabulary_.end_tokens, next) == 0; tokens.push_back(next)) {
+        cursor.fill_mask(mask);
+        ASSERT_NE(std::ranges::max(mask), 0);
+        do {
+          next = random() % 8 == 0 ? backslash : static_cast<TokenId>(random() % vocab_size_);
+        } while ((mask[next / 32] >> (next % 32) & 1) == 0);
+        ASSERT_TRUE(cursor.advance(next));
+      }
+      const std::string text = tokenizer_.decode(tokens, /*skip_special_tokens=*/true);
+      const auto value = json::parse(text).get<std::string>();
+      const auto length = std::ranges::count_if(value, [](char byte) { return (byte & 0xc0) != 0x80; });
+      EXPECT_THAT(length, testing::AllOf(testing::Ge(least), testing::Le(most))) << text;
+      num_escaped += static_cast<int>(text.find('\\') != std::string::npos);
+    }
+    EXPECT_EQ(num_escaped > 0, most > 0);
+  }
 }
 
 TEST_F(Tiny, BadGrammarsAreInvalidRequests) {
