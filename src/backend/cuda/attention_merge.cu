@@ -14,10 +14,10 @@ __global__ void __launch_bounds__(kThreads) merge_kernel(const __grid_constant__
   constexpr int kBatch = 8;
   __shared__ float4 outputs[kWays][kColumnLanes];
   __shared__ float2 weights[kWays];  // the largest log-sum, and the total weight relative to it
-  release_successor();
+
   const bool has_row = blockIdx.x < attention.step.counts->split_rows;
   const SplitRow split = has_row ? attention.step.split_rows[blockIdx.x] : SplitRow{};
-  if (has_row || blockIdx.x == 0) wait_for_predecessor();
+  if (has_row || blockIdx.x == 0) wait_and_release();
   if (!has_row) return;
 
   const AttentionShape& shape = attention.shape;

@@ -1,6 +1,8 @@
 // The delta rule token by token. A block holds one value head's state in registers. It brings the state up to
 // date from the ring before it waits for its input, and writes it only when the ring is full.
 
+#include <algorithm>
+
 #include "backend/cuda/delta_parts.cuh"
 
 namespace qwick::cuda {
@@ -82,6 +84,28 @@ struct Shared {
   Gates gates[kMaxShortRows];
 };
 
+// The first channel of a head's queries, keys or values.
+__device__ int first_channel(const DeltaShape& shape, int part, int head) {
+  return part * shape.key_offset() + (part == 2 ? head : shape.key_head_of(head)) * kDeltaHeadSize;
+}
+
+// There are no registers to spare for these yet, and each would cost a trip to main memory of its own.
+__device__ void prefetch_constants(const DeltaRule& rule, const ResolvedSequence& sequence, int head) {
+  const int warp = threadIdx.x / kWarpSize;
+  const int channel = first_channel(rule.shape, warp % 3, head) + 4 * lane_index();
+  if (warp < 3) {
+    prefetch_to_l2(rule.conv + channel * kConvTaps);
+  } else if (warp < 6) {
+    for (int back = 1; back < kConvTaps; ++back) {
+      prefetch_to_l2(rule.conv_input(sequence.slot, max(sequence.position - back, 0)) + channel);
+    }
+  } else if (warp == 6) {
+    prefetch_to_l2(rule.norm_gain + 4 * lane_index());
+  } else {
+    prefetch_to_l2((lane_index() % 2 == 0 ? rule.decay_rate : rule.dt_bias) + head);
+  }
+}
+
 // Warps 0 to 2 make the queries, keys and values, and warp 3 the gates. They wait for the predecessor on the
 // way.
 __device__ void make_inputs(const DeltaRule& rule, const ResolvedSequence& sequence, int head,
@@ -96,8 +120,7 @@ __device__ void make_inputs(const DeltaRule& rule, const ResolvedSequence& seque
     return;
   }
   const int key_head = rule.shape.key_head_of(head);
-  const int channel =
-      warp * rule.shape.key_offset() + (warp == 2 ? head : key_head) * kDeltaHeadSize + 4 * lane;
+  const int channel = first_channel(rule.shape, warp, head) + 4 * lane;
   const bool keeps_inputs = warp == 2 || head == 0 || rule.shape.key_head_of(head - 1) != key_head;
   Convolution convolution(rule, channel);
 #pragma unroll
@@ -115,15 +138,17 @@ __device__ void make_inputs(const DeltaRule& rule, const ResolvedSequence& seque
   }
 }
 
-__global__ void __launch_bounds__(kThreads, 2) recurrence_kernel(const __grid_constant__ DeltaRule rule) {
+// A few-row product's block leaves room for no more registers, and this must start beside one.
+__global__ void __maxnreg__(112)
+    recurrence_kernel(const __grid_constant__ DeltaRule rule, int num_sequences, int sequences_at_once) {
   __shared__ Shared shared;
   release_successor();
-  const int head = blockIdx.x;
-  const ResolvedSequence sequence = rule.step.sequences[blockIdx.y];
+  const int head = blockIdx.x % rule.shape.num_value_heads;
+  const int index = blockIdx.x / rule.shape.num_value_heads;
+  const ResolvedSequence sequence = rule.step.sequences[min(index, num_sequences - 1)];
   const int num_entries = sequence.position - sequence.folded;
-  if (blockIdx.y >= rule.step.counts->sequences || (!sequence.is_short() && num_entries == 0)) {
-    if (blockIdx.y == 0) wait_for_predecessor();
-    return;
+  if (index >= rule.step.counts->sequences || (!sequence.is_short() && num_entries == 0)) {
+    return wait_for_predecessor();
   }
   DeltaHead& cached = rule.head(sequence.slot, head);
   const int warp = warp_index();
@@ -133,8 +158,15 @@ __global__ void __launch_bounds__(kThreads, 2) recurrence_kernel(const __grid_co
                kWarpSize);
   }
   commit_copies();
+  prefetch_constants(rule, sequence, head);
   State state;
   if (sequence.folded > 0) state.load(cached);
+  // Memory would idle while the blocks that fit the card work, so each fetches the state of one that comes
+  // later.
+  if (const int later = index + sequences_at_once; lane == 0 && later < rule.step.counts->sequences) {
+    const auto& later_state = rule.head(rule.step.sequences[later].slot, head).state;
+    prefetch_to_l2(later_state[warp * kDeltaHeadSize / kWarps], sizeof(later_state) / kWarps);
+  }
   wait_for_copies<0>();
   __syncthreads();
   const int num_folded = min(sequence.fold_until, sequence.position) - sequence.folded;
@@ -157,10 +189,16 @@ __global__ void __launch_bounds__(kThreads, 2) recurrence_kernel(const __grid_co
     float* value = shared.inputs[2][token] + State::first_value();
     const float decay = fast_exp2(shared.gates[token].log_decay * kLog2E);
     const float4 wanted = load_as<float4>(value);
+    const float* query = shared.inputs[0][token];
+    // The output comes from the old state, so that it need not wait for the update, which the last token
+    // skips.
+    const float overlap = lane_sum(dot(load_as<float4>(key + 4 * lane), load_as<float4>(query + 4 * lane)));
     const float4 corrected = (wanted + state.read(key) * -decay) * shared.gates[token].beta;
-    state.scale(decay);
-    state.add_outer(key, corrected);
-    const float4 output = state.read(shared.inputs[0][token]);
+    const float4 output = state.read(query) * decay + corrected * overlap;
+    if (token + 1 < sequence.num_rows) {
+      state.scale(decay);
+      state.add_outer(key, corrected);
+    }
     RingEntry& entry = cached.ring[(sequence.position + token) % kRingTokens];
     __syncwarp();
     if (threadIdx.x % kKeyLanes == 0) {
@@ -183,7 +221,10 @@ __global__ void __launch_bounds__(kThreads, 2) recurrence_kernel(const __grid_co
 }  // namespace
 
 void run_recurrence(const Gpu& gpu, const DeltaRule& rule, int num_sequences) {
-  launch<recurrence_kernel>(gpu, {dim3(rule.shape.num_value_heads, num_sequences), kThreads}, rule);
+  // With a block on every SM, idle or not, the next product's blocks get one place on each.
+  const dim3 grid(std::max(rule.shape.num_value_heads * num_sequences, gpu.num_sms));
+  launch<recurrence_kernel>(gpu, {grid, kThreads}, rule, num_sequences,
+                            ceil_div(2 * gpu.num_sms, rule.shape.num_value_heads));
 }
 
 }  // namespace qwick::cuda

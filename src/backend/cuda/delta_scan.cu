@@ -2,6 +2,9 @@
 // a head's values through the whole sequence on its own. Everything is transposed, with values down the rows:
 // each product's result is then the next one's operand, and never leaves the registers.
 
+#include <algorithm>
+#include <utility>
+
 #include "backend/cuda/delta_parts.cuh"
 
 namespace qwick::cuda {
@@ -208,7 +211,10 @@ __global__ void __launch_bounds__(kThreads)
 void scan_chunks(const Gpu& gpu, const DeltaRule& rule, int first_long_sequence, int num_long_sequences,
                  const ScanScratch& scratch) {
   const dim3 grid(rule.shape.num_value_heads * kBlocksAHead, num_long_sequences);
-  launch<scan_kernel>(gpu, {grid, kThreads, 2 * sizeof(Stage)}, rule, first_long_sequence, scratch);
+  const int least_bytes =
+      std::cmp_less_equal(grid.x * grid.y, gpu.num_sms) ? gpu.exclusive_shared_bytes() : 0;
+  launch<scan_kernel>(gpu, {grid, kThreads, std::max<int>(2 * sizeof(Stage), least_bytes)}, rule,
+                      first_long_sequence, scratch);
 }
 
 }  // namespace qwick::cuda

@@ -6,12 +6,8 @@ namespace {
 
 // Up to two segments of a matrix, such as FP8 rows and the few BF16 ones below them.
 template <typename Input>
-struct Projection {
-  static constexpr Routing kRouting = Routing::kNone;
-
+struct Projection : Unrouted {
   Input input;
-  int num_tokens;
-  int num_tiles;
   int second_segment_tile;
   Weights segments[2];
   int first_columns[2];
@@ -21,9 +17,9 @@ struct Projection {
   __device__ int first_row(int tile) const {
     return (tile - segment_of(tile) * second_segment_tile) * kTileRows;
   }
-  __device__ int num_strips(int tile) const { return segments[segment_of(tile)].num_strips(); }
+  __device__ int num_strips(int tile, const Routes&) const { return segments[segment_of(tile)].num_strips(); }
 
-  __device__ Strip strip(int tile, int index, const Context&) const {
+  __device__ Strip strip(int tile, int index, const Routes&) const {
     const Weights& weights = segments[segment_of(tile)];
     const int row = first_row(tile);
     Strip strip = make_strip(weights, row, weights, row + 8, index, 0);
@@ -31,46 +27,45 @@ struct Projection {
     return strip;
   }
 
-  __device__ void finish(int tile, int token, int tile_row, float2 sums, const Context& context) const {
-    const float factor = input.factor(token, context);
-#pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      const int row = first_row(tile) + tile_row + 8 * half;
-      if (row >= segments[segment_of(tile)].rows) continue;
-      const int column = first_columns[segment_of(tile)] + row;
-      const float value =
-          (half == 0 ? sums.x : sums.y) * factor + (out.bias != nullptr ? out.bias[column] : 0);
-      const int at = token * out.stride + column;
-      switch (out.kind) {
-        case Destination::kStoreBf16: static_cast<Bf16*>(out.values)[at] = to_bf16(value); break;
-        case Destination::kStoreF32: static_cast<float*>(out.values)[at] = value; break;
-        // Nothing else adds to this value; the atomic only saves waiting for it.
-        case Destination::kAddF32: atomicAdd(static_cast<float*>(out.values) + at, value); break;
-      }
-    }
+  __device__ auto finisher(int tile, int token, int tile_row, const Routes&) const {
+    const int row = first_row(tile) + tile_row;
+    const int rows_left = segments[segment_of(tile)].rows - row;
+    const int column = first_columns[segment_of(tile)] + row;
+    const auto bias = [&](int offset) {
+      return out.bias != nullptr && offset < rows_left ? out.bias[column + offset] : 0;
+    };
+    const bool is_narrow = out.kind == Destination::kStoreBf16;
+    char* at = static_cast<char*>(out.values) + (token * out.stride + column) * (is_narrow ? 2 : 4);
+    return [=, kind = out.kind, upper_bias = bias(0), lower_bias = bias(8)](float upper, float lower) {
+      const auto write_both = [&](auto write) {
+        if (rows_left > 0) write(0, upper + upper_bias);
+        if (rows_left > 8) write(8, lower + lower_bias);
+      };
+      if (is_narrow) return write_both([&](int i, float value) { store_as(at + 2 * i, to_bf16(value)); });
+      if (kind == Destination::kStoreF32)
+        return write_both([&](int i, float value) { store_as(at + 4 * i, value); });
+      write_both([&](int i, float value) { add_to(reinterpret_cast<float*>(at) + i, value); });
+    };
   }
 };
 
 // A tile is eight rows of the gate and the same eight of the up projection.
-struct GatedProjection {
-  static constexpr Routing kRouting = Routing::kNone;
-
+struct GatedProjection : Unrouted {
   NormedInput input;
-  int num_tokens;
-  int num_tiles;
   Weights gate;
   Weights up;
   Rows<Bf16> hidden;
 
-  __device__ int num_strips(int) const { return gate.num_strips(); }
+  __device__ int num_strips(int, const Routes&) const { return gate.num_strips(); }
 
-  __device__ Strip strip(int tile, int index, const Context&) const {
+  __device__ Strip strip(int tile, int index, const Routes&) const {
     return make_strip(gate, 8 * tile, up, 8 * tile, index, 0);
   }
 
-  __device__ void finish(int tile, int token, int tile_row, float2 sums, const Context& context) const {
-    const float factor = input.factor(token, context);
-    hidden[token][8 * tile + tile_row] = to_bf16(silu(sums.x * factor) * sums.y * factor);
+  __device__ auto finisher(int tile, int token, int tile_row, const Routes&) const {
+    return [at = hidden[token] + 8 * tile + tile_row](float gated, float value) {
+      *at = to_bf16(silu(gated) * value);
+    };
   }
 };
 
@@ -78,13 +73,14 @@ template <typename Input>
 void project(const Gpu& gpu, const Input& input, int num_rows, std::span<const Segment> segments,
              const Destination& out) {
   for (size_t first = 0; first < segments.size(); first += 2) {
-    Projection<Input> product{.input = input, .num_tokens = num_rows, .out = out};
+    Projection<Input> product{{num_rows}, input};
+    product.out = out;
     for (size_t i = 0; i < 2 && first + i < segments.size(); ++i) {
       product.segments[i] = segments[first + i].weights;
       product.first_columns[i] = segments[first + i].first_row;
     }
     product.second_segment_tile = ceil_div(product.segments[0].rows, kTileRows);
-    product.num_tiles = product.second_segment_tile + ceil_div(product.segments[1].rows, kTileRows);
+    product.most_tiles = product.second_segment_tile + ceil_div(product.segments[1].rows, kTileRows);
     run(gpu, product);
   }
 }
@@ -114,7 +110,7 @@ void feed_few_rows_forward(const Gpu& gpu, const NormedRows& in, const FeedForwa
   using namespace few_rows;
   const int width = weights.gate.weights.rows;
   const Rows<Bf16> rows{hidden, width};
-  run(gpu, GatedProjection{{in}, in.num_rows, width / 8, weights.gate.weights, weights.up.weights, rows});
+  run(gpu, GatedProjection{{in.num_rows, width / 8}, {in}, weights.gate.weights, weights.up.weights, rows});
   project(gpu, PlainInput{rows, in.num_rows, width}, in.num_rows, {&weights.down, 1},
           {Destination::kAddF32, in.residual.values, in.residual.stride});
 }

@@ -1,5 +1,6 @@
-// A few rows seldom share an expert, so each (row, choice) pair streams its own; L2 serves the repeats.
+// Each expert that any row chose is streamed once, and meets all the rows.
 
+#include "backend/cuda/choose_experts.cuh"
 #include "backend/cuda/few_rows_kernel.cuh"
 
 namespace qwick::cuda {
@@ -20,73 +21,146 @@ class Divisor {
 };
 
 struct Routed {
-  static constexpr int num_tokens = 1;
+  static constexpr int kMostUsed = kFewRows * kMaxChosenExperts + 1;
+  static constexpr uint8_t kNotChosen = 0xff;
+  static_assert(kFewRows * (kMaxChosenExperts + 1) == kFetcherThreads);
 
+  // Used experts are numbered in the order in which the rows chose them, after the shared one.
+  struct alignas(16) Routes {
+    Bf16 zeros[kStripBytes];
+    Choice choices[kFewRows][kMaxChosenExperts + 1];
+    alignas(8) uint8_t choice_of[kMostUsed][kFewRows];  // which of a row's choices a used expert is
+    uint16_t experts[kMostUsed];
+    int new_experts[kFetchers];  // that each warp's rows bring
+    int num_used;
+  };
+
+  int num_tokens;
+  int most_tiles;
   FeedForwardShape shape;
   Rows<float> scores;
-  int num_rows;
-  int num_tiles;
+
+  // Every block repeats this, which is quicker than a stage of its own.
+  __device__ void route(Routes& routes, int thread) const {
+    const int warp = thread / kWarpSize;
+    const int lane = lane_index();
+    routes.zeros[thread] = 0;
+    for (int row = warp; row < num_tokens; row += kFetchers) {
+      const Choice choice = choose_experts(scores[row], shape);
+      if (lane <= kMaxChosenExperts) routes.choices[row][lane] = choice;
+      if (num_tokens == 1 && lane <= shape.num_chosen) {
+        const int used = lane == shape.num_chosen ? 0 : lane + 1;
+        routes.experts[used] = lane == shape.num_chosen ? 0 : choice.expert;
+        routes.choice_of[used][0] = lane;
+        routes.num_used = shape.num_chosen + 1;
+      }
+    }
+    if (num_tokens > 1) merge_choices(routes, thread);
+  }
+
+ private:
+  // A thread for each choice. The first to name an expert notes which other rows do.
+  __device__ void merge_choices(Routes& routes, int thread) const {
+    const int row = thread / (kMaxChosenExperts + 1);
+    const int choice = thread % (kMaxChosenExperts + 1);
+    sync_some<1, kFetcherThreads>();
+    const int expert = routes.choices[row][choice].expert;
+    bool is_first = row < num_tokens && choice < shape.num_chosen;
+    uint64_t choice_of = 0;
+    for (int other = 0; other < num_tokens; ++other) {
+      uint64_t found = kNotChosen;
+#pragma unroll
+      for (int i = 0; i < kMaxChosenExperts; ++i)
+        found = routes.choices[other][i].expert == expert ? i : found;
+      is_first &= other >= row || found == kNotChosen;
+      choice_of |= found << 8 * other;
+    }
+    const unsigned firsts = __ballot_sync(kAllLanes, is_first);
+    routes.new_experts[thread / kWarpSize] = __popc(firsts);
+    sync_some<1, kFetcherThreads>();
+    int used = 1 + __popc(firsts & ((1U << lane_index()) - 1));
+    for (int warp = 0; warp < thread / kWarpSize; ++warp) used += routes.new_experts[warp];
+    if (is_first) {
+      routes.experts[used] = expert;
+      store_as(routes.choice_of[used], choice_of);
+    }
+    if (thread == kFetcherThreads - 1) {
+      routes.num_used = used;
+      routes.experts[0] = 0;
+      store_as<uint64_t>(routes.choice_of[0], shape.num_chosen * 0x0101010101010101ULL);
+    }
+  }
 };
 
-// hidden[row, choice] = weight * SiLU(gate x) . up x. Tiles go by choice, then row, then eight columns.
+// hidden[row, choice] = weight * SiLU(gate x) . up x. A tile is eight columns of one used expert.
 struct ExpertsUp : Routed {
   static constexpr Routing kRouting = Routing::kAfterWait;
 
   NormedInput input;
-  Divisor tiles_per_pair;
-  Divisor rows;
-  Weights gate[2];  // routed, shared
+  Divisor tiles_per_expert;
+  Weights gate[2];  // shared, routed
   Weights up[2];
   Rows<Bf16> hidden;
 
-  __device__ int choice_of(int tile) const { return rows.quotient(tiles_per_pair.quotient(tile)); }
-  __device__ int row_of(int tile) const { return rows.remainder(tiles_per_pair.quotient(tile)); }
-  __device__ int is_shared(int tile) const { return choice_of(tile) == shape.num_chosen; }
-  __device__ int num_strips(int tile) const { return gate[is_shared(tile)].num_strips(); }
+  __device__ int is_routed(int tile) const { return 8 * tile >= shape.width; }
+  __device__ int num_tiles(const Routes& routes) const { return routes.num_used * shape.width / 8; }
+  __device__ int num_strips(int tile, const Routes&) const { return gate[is_routed(tile)].num_strips(); }
 
-  __device__ Strip strip(int tile, int index, const Context& context) const {
-    const int shared = is_shared(tile);
-    const int expert = shared ? 0 : context.choices[row_of(tile)][choice_of(tile)].expert;
-    const int row = expert * shape.width + 8 * tiles_per_pair.remainder(tile);
-    return make_strip(gate[shared], row, up[shared], row, index, row_of(tile) * input.stride());
+  __device__ Strip strip(int tile, int index, const Routes& routes) const {
+    const int row =
+        routes.experts[tiles_per_expert.quotient(tile)] * shape.width + 8 * tiles_per_expert.remainder(tile);
+    return make_strip(gate[is_routed(tile)], row, up[is_routed(tile)], row, index, 0);
   }
 
-  __device__ void finish(int tile, int, int tile_row, float2 sums, const Context& context) const {
-    const int row = row_of(tile);
-    const float factor = input.factor(row, context);
-    hidden[row][choice_of(tile) * shape.width + 8 * tiles_per_pair.remainder(tile) + tile_row] =
-        to_bf16(silu(sums.x * factor) * sums.y * factor * context.choices[row][choice_of(tile)].weight);
+  __device__ const Bf16* find_input(const Bf16* row, int, int offset, const Routes&) const {
+    return row + offset;
+  }
+
+  __device__ auto finisher(int tile, int token, int tile_row, const Routes& routes) const {
+    const int choice = routes.choice_of[tiles_per_expert.quotient(tile)][token];
+    const float weight = routes.choices[token][min(choice, kMaxChosenExperts)].weight;
+    Bf16* at = hidden[token] + choice * shape.width + 8 * tiles_per_expert.remainder(tile) + tile_row;
+    return [=](float gated, float value) {
+      if (choice != kNotChosen) *at = to_bf16(silu(gated) * value * weight);
+    };
   }
 };
 
-// A tile is 16 columns of one residual row. Its strips run through all of the row's experts.
+// A tile is 16 columns of the residual. Its strips run through all used experts, whose number goes in the
+// upper bits of the input offset.
 struct ExpertsDown : Routed {
   static constexpr Routing kRouting = Routing::kBeforeWait;
+  static constexpr int kColumnBits = 20;
 
   PlainInput input;
-  Divisor rows;
   Divisor strips_per_expert;
-  int routed_strips;
-  int hidden_size;
-  Weights down[2];  // routed, shared
+  Weights down[2];  // shared, routed
   Rows<float> residual;
 
-  __device__ int num_strips(int) const { return routed_strips + down[1].num_strips(); }
-
-  __device__ Strip strip(int tile, int index, const Context& context) const {
-    const int shared = index >= routed_strips;
-    const int choice = shared ? shape.num_chosen : strips_per_expert.quotient(index);
-    const int expert = shared ? 0 : context.choices[rows.remainder(tile)][choice].expert;
-    const int row = expert * hidden_size + rows.quotient(tile) * kTileRows;
-    return make_strip(down[shared], row, down[shared], row + 8,
-                      shared ? index - routed_strips : strips_per_expert.remainder(index),
-                      rows.remainder(tile) * input.stride() + choice * shape.width);
+  __device__ int num_tiles(const Routes&) const { return most_tiles; }
+  __device__ int num_strips(int, const Routes& routes) const {
+    return down[0].num_strips() + (routes.num_used - 1) * down[1].num_strips();
   }
 
-  __device__ void finish(int tile, int, int tile_row, float2 sums, const Context&) const {
-    float* out = residual[rows.remainder(tile)] + rows.quotient(tile) * kTileRows + tile_row;
-    atomicAdd(out, sums.x);
-    atomicAdd(out + 8, sums.y);
+  __device__ Strip strip(int tile, int index, const Routes& routes) const {
+    const int routed_index = index - down[0].num_strips();
+    const int used = routed_index < 0 ? 0 : 1 + strips_per_expert.quotient(routed_index);
+    const int row = (routes.experts[used] * most_tiles + tile) * kTileRows;
+    return make_strip(down[used > 0], row, down[used > 0], row + 8,
+                      used > 0 ? strips_per_expert.remainder(routed_index) : index, used << kColumnBits);
+  }
+
+  __device__ const Bf16* find_input(const Bf16* row, int token, int offset, const Routes& routes) const {
+    const int choice = routes.choice_of[offset >> kColumnBits][token];
+    return choice == kNotChosen ? routes.zeros
+                                : row + choice * shape.width + (offset & ((1 << kColumnBits) - 1));
+  }
+
+  __device__ auto finisher(int tile, int token, int tile_row, const Routes&) const {
+    return [at = residual[token] + tile * kTileRows + tile_row](float upper, float lower) {
+      add_to(at, upper);
+      add_to(at + 8, lower);
+    };
   }
 };
 
@@ -99,21 +173,16 @@ void mix_experts_for_few_rows(const Gpu& gpu, const NormedRows& in, const FeedFo
   using namespace few_rows;
   const int num_rows = in.num_rows;
   const Rows<Bf16> hidden_rows{hidden, (shape.num_chosen + 1) * shape.width};
-  run(gpu, ExpertsUp{{shape, scores, num_rows, num_rows * hidden_rows.stride / 8},
+  run(gpu, ExpertsUp{{num_rows, (num_rows * shape.num_chosen + 1) * shape.width / 8, shape, scores},
                      {in},
                      Divisor(shape.width / 8),
-                     Divisor(num_rows),
-                     {routed.gate.weights, shared.gate.weights},
-                     {routed.up.weights, shared.up.weights},
+                     {shared.gate.weights, routed.gate.weights},
+                     {shared.up.weights, routed.up.weights},
                      hidden_rows});
-  const int strips_per_expert = routed.down.weights.num_strips();
-  run(gpu, ExpertsDown{{shape, scores, num_rows, num_rows * in.width / kTileRows},
+  run(gpu, ExpertsDown{{num_rows, in.width / kTileRows, shape, scores},
                        {hidden_rows, num_rows, hidden_rows.stride},
-                       Divisor(num_rows),
-                       Divisor(strips_per_expert),
-                       shape.num_chosen * strips_per_expert,
-                       in.width,
-                       {routed.down.weights, shared.down.weights},
+                       Divisor(routed.down.weights.num_strips()),
+                       {shared.down.weights, routed.down.weights},
                        in.residual});
 }
 

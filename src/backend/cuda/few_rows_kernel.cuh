@@ -2,23 +2,19 @@
 
 // The kernel behind every few-row product. A block takes 16 weight rows (a tile) at a time, and its warps
 // form a pipeline in which none waits for another's latency:
-//   - fetchers keep a ring of strips full. They start before the input exists, so memory stays busy between
-//   stages;
+//   - fetchers keep a ring of strips full, from before the input exists, so memory stays busy between stages;
 //   - multipliers stage the input, then share out each tile's strips;
 //   - finishers add up the multipliers' parts, and write the result.
 //
-// A Product says what the tiles are:
-//   kRouting, input, num_tiles, num_tokens
-//   int num_strips(tile)
-//   Strip strip(tile, index, Context)
-//   void finish(tile, token, row, float2 sums, Context), where `sums` are those of tile rows `row` and `row +
-//   8`
+// A Product says what the tiles are. Beside `input` and the members of Unrouted, it has:
+//   - route(Routes&, thread), if routed: the fetchers work out what the tiles depend on;
+//   - num_strips(tile, Routes) and strip(tile, index, Routes);
+//   - finisher(tile, token, row, Routes): what to call with the sums of tile rows `row` and `row + 8`.
 
 #include <algorithm>
 #include <bit>
 
 #include "backend/cuda/barrier.cuh"
-#include "backend/cuda/choose_experts.cuh"
 #include "backend/cuda/few_rows.h"
 #include "backend/cuda/few_rows_strip.cuh"
 
@@ -34,8 +30,7 @@ constexpr int kStageStrips = kFetcherThreads / 8;
 constexpr int kLeastDepth = 2;  // stages in the ring
 constexpr int kMostDepth = 3;
 constexpr int kRowPadding = 8;  // of a staged input row, against bank conflicts
-static_assert(kMultipliers == kFewRows && kStageStrips == 2 * kMultipliers &&
-              kFinishers * kWarpSize == 8 * kFewRows);
+static_assert(kMultipliers == kFewRows && kFinishers * kWarpSize == 8 * kFewRows);
 
 enum class Routing {
   kNone,
@@ -45,15 +40,31 @@ enum class Routing {
 
 struct alignas(16) Context {
   StripHeader headers[kMostDepth][kStageStrips];
-  Choice choices[kFewRows][kMaxChosenExperts + 1];
+
   float square_sums[kMultipliers];
   Barrier filled[kMostDepth];
   Barrier emptied[kMostDepth];
   Barrier parts_written[2];
   Barrier parts_read[2];
+  Barrier routed;
 };
 
-// Shared memory is the ring, a Context, two sets of the multipliers' parts, and the staged input.
+// A product whose tiles are known at launch.
+struct Unrouted {
+  static constexpr Routing kRouting = Routing::kNone;
+  struct Routes {};
+
+  int num_tokens;
+  int most_tiles;
+
+  __device__ int num_tiles(const Routes&) const { return most_tiles; }
+  __device__ const Bf16* find_input(const Bf16* row, int, int offset, const Routes&) const {
+    return row + offset;
+  }
+};
+
+// Shared memory is the ring, a Context, the Routes, two sets of the multipliers' parts, and the staged input.
+constexpr int kRoutesBytes = 3072;
 using Stage = StripBytes[kStageStrips];
 constexpr int parts_bytes(int num_tokens) {
   return 2 * kMultipliers * num_tokens * kTileRows * sizeof(float);
@@ -62,11 +73,13 @@ constexpr int staged_bytes(int num_rows, int width) {
   return num_rows * (width + kRowPadding) * sizeof(Bf16);
 }
 constexpr int shared_bytes(int depth, int num_tokens, int input_bytes) {
-  return depth * sizeof(Stage) + sizeof(Context) + parts_bytes(num_tokens) + input_bytes;
+  return depth * sizeof(Stage) + sizeof(Context) + kRoutesBytes + parts_bytes(num_tokens) + input_bytes;
 }
 
 // Residual rows times the norm's gain. The norm's divisor is applied to the product's result.
 struct NormedInput {
+  static constexpr bool kIsExclusive = true;
+
   NormedRows rows;
   int warps_shift = std::countr_zero(kMultipliers / std::bit_ceil<unsigned>(rows.num_rows));  // of each row
 
@@ -121,7 +134,8 @@ struct NormedInput {
 
 // BF16 rows. Small ones are staged, which costs one trip to L2 instead of one for each strip.
 struct PlainInput {
-  static constexpr int kMostStagedBytes = 28 << 10;
+  static constexpr bool kIsExclusive = false;
+  static constexpr int kMostStagedBytes = 20 << 10;
 
   Rows<Bf16> rows;
   int num_rows;
@@ -146,133 +160,157 @@ struct PlainInput {
 };
 
 template <typename Product>
-__device__ void fetch(const Product& product, Stage* ring, int depth, Context& context) {
-  const int thread = threadIdx.x - kMultiplierThreads;
-  if constexpr (Product::kRouting != Routing::kNone) {
-    // Every block repeats the choice of experts, which is quicker than a stage of its own.
-    for (int row = thread / kWarpSize; row < product.num_rows; row += kFetchers) {
-      const Choice choice = choose_experts(product.scores[row], product.shape);
-      if (lane_index() <= product.shape.num_chosen) context.choices[row][lane_index()] = choice;
-    }
-    sync_some<1, kFetcherThreads>();
-  }
-  StageCursor stage{depth};
-  for (int tile = blockIdx.x; tile < product.num_tiles; tile += gridDim.x) {
-    const int num_strips = product.num_strips(tile);
-    for (int first = 0; first < num_strips; first += kStageStrips, stage.advance()) {
-      const int own = thread / 8;
-      const Strip strip = product.strip(tile, min(first + own, num_strips - 1), context);
-      if (stage.parity == 1) wait_for_predecessor();  // to sleep rather than spin
-      context.emptied[stage.index].wait(stage.parity ^ 1);
-      if (first + own < num_strips)
-        request(strip, thread % 8, ring[stage.index][own], context.headers[stage.index][own]);
-      context.filled[stage.index].arrive_after_copies();
-      context.filled[stage.index].arrive_as_warp();
-    }
-  }
-  commit_copies();
-  wait_for_copies<0>();
-}
+class Block {
+ public:
+  using Routes = typename Product::Routes;
+  static constexpr bool kIsRouted = Product::kRouting != Routing::kNone;
+  static_assert(sizeof(Routes) <= kRoutesBytes);
 
-template <typename Product>
-__device__ void multiply(const Product& product, const Stage* ring, int depth, Bf16* staged, float2* parts,
-                         Context& context) {
-  const int warp = warp_index();
-  const int lane = lane_index();
-  const int num_tokens = product.num_tokens;
-  const Bf16* input = product.input.wait_and_stage(staged, context);
-  input += min(lane / 4, num_tokens - 1) * product.input.stride();
-  sync_some<2, kMultiplierThreads>();
+  __device__ Block(const Product& product, int depth, char* shared)
+      : product_(product),
+        depth_(depth),
+        ring_(reinterpret_cast<Stage*>(shared)),
+        context_(*reinterpret_cast<Context*>(ring_ + depth)),
+        routes_(*reinterpret_cast<Routes*>(&context_ + 1)),
+        parts_(reinterpret_cast<float2*>(reinterpret_cast<char*>(&routes_) + kRoutesBytes)) {
+    if (threadIdx.x < kMostDepth) {
+      context_.filled[threadIdx.x].init(kFetcherThreads + kFetchers);
+      context_.emptied[threadIdx.x].init(kMultipliers);
+    }
+    if (threadIdx.x < 2) {
+      context_.parts_written[threadIdx.x].init(kMultipliers);
+      context_.parts_read[threadIdx.x].init(kFinishers);
+    }
+    if (threadIdx.x == 0) context_.routed.init(kFetchers);
+    __syncthreads();
+  }
 
-  StageCursor stage{depth};
-  StageCursor set{2};
-  for (int tile = blockIdx.x; tile < product.num_tiles; tile += gridDim.x, set.advance()) {
-    float sums[4] = {};
-    for (int left = product.num_strips(tile); left > 0; left -= kStageStrips, stage.advance()) {
-      const StripBytes* strips = ring[stage.index] + 2 * warp;
-      const StripHeader* headers = context.headers[stage.index] + 2 * warp;
-      context.filled[stage.index].wait(stage.parity);
-      if (2 * warp + 1 < left && headers[0].format == headers[1].format) {
-        multiply_strips<2>(strips, headers, input, sums);
-      } else {
-#pragma unroll 1
-        for (int i = 0; i < 2 && 2 * warp + i < left; ++i)
-          multiply_strips<1>(strips + i, headers + i, input, sums);
+  __device__ void fetch() {
+    const int thread = threadIdx.x - kMultiplierThreads;
+    if constexpr (kIsRouted) {
+      if constexpr (Product::kRouting == Routing::kAfterWait) wait_and_release();
+      product_.route(routes_, thread);
+      context_.routed.arrive_as_warp();
+    }
+    const int num_tiles = wait_for_tiles();
+    StageCursor stage{depth_};
+    for (int tile = blockIdx.x; tile < num_tiles; tile += gridDim.x) {
+      const int num_strips = product_.num_strips(tile, routes_);
+      for (int first = 0; first < num_strips; first += kStageStrips, stage.advance()) {
+        const int own = thread / 8;
+        const Strip strip = product_.strip(tile, min(first + own, num_strips - 1), routes_);
+        if (stage.parity == 1) wait_for_predecessor();  // to sleep rather than spin
+        context_.emptied[stage.index].wait(stage.parity ^ 1);
+        if (first + own < num_strips)
+          request(strip, thread % 8, ring_[stage.index][own], context_.headers[stage.index][own]);
+        context_.filled[stage.index].arrive_after_copies();
+        context_.filled[stage.index].arrive_as_warp();
       }
-      context.emptied[stage.index].arrive_as_warp();
     }
-    context.parts_read[set.index].wait(set.parity ^ 1);
-#pragma unroll
-    for (int i = 0; i < 2; ++i) {
-      const int token = 2 * (lane % 4) + i;
-      const int at = ((set.index * kMultipliers + warp) * num_tokens + token) * 8 + lane / 4;
-      if (token < num_tokens) parts[at] = {sums[i], sums[i + 2]};
-    }
-    context.parts_written[set.index].arrive_as_warp();
-  }
-}
 
-template <typename Product>
-__device__ void finish(const Product& product, const float2* parts, Context& context) {
-  const int thread = threadIdx.x - kMultiplierThreads - kFetcherThreads;
-  const int num_sums = 8 * product.num_tokens;
-  wait_for_predecessor();
-  StageCursor set{2};
-  for (int tile = blockIdx.x; tile < product.num_tiles; tile += gridDim.x, set.advance()) {
-    context.parts_written[set.index].wait(set.parity);
-    float2 total{};
-#pragma unroll
-    for (int from = 0; from < kMultipliers; ++from) {
-      const float2 part = parts[(set.index * kMultipliers + from) * num_sums + min(thread, num_sums - 1)];
-      total = {total.x + part.x, total.y + part.y};
-    }
-    context.parts_read[set.index].arrive_as_warp();
-    if (thread < num_sums) product.finish(tile, thread / 8, thread % 8, total, context);
+    commit_copies();
+    wait_for_copies<0>();
   }
-}
+
+  __device__ void multiply() {
+    const int warp = warp_index();
+    const int lane = lane_index();
+    const int num_tokens = product_.num_tokens;
+    const int own_token = min(lane / 4, num_tokens - 1);
+    auto* staged = reinterpret_cast<Bf16*>(reinterpret_cast<char*>(parts_) + parts_bytes(num_tokens));
+    const Bf16* row = product_.input.wait_and_stage(staged, context_) + own_token * product_.input.stride();
+    sync_some<2, kThreads - kFetcherThreads>();
+    const int num_tiles = wait_for_tiles();
+    const auto input = [&](int offset) { return product_.find_input(row, own_token, offset, routes_); };
+
+    StageCursor stage{depth_};
+    StageCursor set{2};
+    for (int tile = blockIdx.x; tile < num_tiles; tile += gridDim.x, set.advance()) {
+      float sums[4] = {};
+      for (int left = product_.num_strips(tile, routes_); left > 0; left -= kStageStrips, stage.advance()) {
+        context_.filled[stage.index].wait(stage.parity);
+#pragma unroll 1
+        for (int own = warp; own < min(left, kStageStrips); own += kMultipliers) {
+          multiply_strip(ring_[stage.index][own], context_.headers[stage.index][own], input, sums);
+        }
+        context_.emptied[stage.index].arrive_as_warp();
+      }
+      context_.parts_read[set.index].wait(set.parity ^ 1);
+#pragma unroll
+      for (int i = 0; i < 2; ++i) {
+        const int token = 2 * (lane % 4) + i;
+        const int at = ((set.index * kMultipliers + warp) * num_tokens + token) * 8 + lane / 4;
+        if (token < num_tokens) parts_[at] = {sums[i], sums[i + 2]};
+      }
+      context_.parts_written[set.index].arrive_as_warp();
+    }
+  }
+
+  __device__ void finish() {
+    const int thread = threadIdx.x - kMultiplierThreads - kFetcherThreads;
+    const int num_sums = 8 * product_.num_tokens;
+    const int own = min(thread, num_sums - 1);
+    wait_for_predecessor();
+    sync_some<2, kThreads - kFetcherThreads>();
+    const float factor = product_.input.factor(own / 8, context_);
+    const int num_tiles = wait_for_tiles();
+    StageCursor set{2};
+    for (int tile = blockIdx.x; tile < num_tiles; tile += gridDim.x, set.advance()) {
+      const auto write = product_.finisher(tile, own / 8, own % 8, routes_);
+      context_.parts_written[set.index].wait(set.parity);
+      float2 total{};
+#pragma unroll
+      for (int from = 0; from < kMultipliers; ++from) {
+        const float2 part = parts_[(set.index * kMultipliers + from) * num_sums + own];
+        total = {total.x + part.x, total.y + part.y};
+      }
+      context_.parts_read[set.index].arrive_as_warp();
+      if (thread < num_sums) write(total.x * factor, total.y * factor);
+    }
+  }
+
+ private:
+  __device__ int wait_for_tiles() {
+    if constexpr (kIsRouted) context_.routed.wait(0);
+    return product_.num_tiles(routes_);
+  }
+
+  const Product& product_;
+  int depth_;
+  Stage* ring_;
+  Context& context_;
+  Routes& routes_;
+  float2* parts_;  // [set, multiplier, token, row]
+};
 
 template <typename Product>
 __global__ void __launch_bounds__(kThreads, 2) kernel(const __grid_constant__ Product product, int depth) {
   extern __shared__ __align__(128) char shared[];
-  auto* ring = reinterpret_cast<Stage*>(shared);
-  auto& context = *reinterpret_cast<Context*>(ring + depth);
-  auto* parts = reinterpret_cast<float2*>(&context + 1);  // [set, multiplier, token, row]
-  auto* staged = reinterpret_cast<Bf16*>(reinterpret_cast<char*>(parts) + parts_bytes(product.num_tokens));
   if constexpr (Product::kRouting != Routing::kAfterWait) release_successor();
-  if (threadIdx.x < kMostDepth) {
-    context.filled[threadIdx.x].init(kFetcherThreads + kFetchers);
-    context.emptied[threadIdx.x].init(kMultipliers);
-  }
-  if (threadIdx.x < 2) {
-    context.parts_written[threadIdx.x].init(kMultipliers);
-    context.parts_read[threadIdx.x].init(kFinishers);
-  }
-  __syncthreads();
-  if constexpr (Product::kRouting == Routing::kAfterWait) {
-    product.input.prefetch();
-    wait_for_predecessor();
-    release_successor();
-  }
+  Block<Product> block(product, depth, shared);
   const int warp = warp_index();
   if (warp < kMultipliers) {
-    multiply(product, ring, depth, staged, parts, context);
+    block.multiply();
   } else if (warp < kMultipliers + kFetchers) {
-    fetch(product, ring, depth, context);
+    block.fetch();
   } else {
-    finish(product, parts, context);
+    block.finish();
   }
 }
 
+// Normed and plain inputs take turns in a layer. An SM holds one block of each, so that one stage fetches its
+// weights during the stage before.
 template <typename Product>
 void run(const Gpu& gpu, const Product& product) {
-  // Two blocks must fit on an SM for one stage to fetch its weights during the stage before.
-  const int half_an_sm = gpu.sm_shared_bytes / 2 - 1024;
+  const bool is_exclusive = decltype(product.input)::kIsExclusive && 2 * product.most_tiles > gpu.num_sms;
+  const int share = is_exclusive ? gpu.exclusive_shared_bytes() : gpu.companion_shared_bytes();
   const auto bytes = [&](int depth) {
     return shared_bytes(depth, product.num_tokens, product.input.bytes());
   };
-  const int depth = bytes(kMostDepth) <= half_an_sm ? kMostDepth : kLeastDepth;
-  launch<kernel<Product>>(gpu, {dim3(std::min(product.num_tiles, gpu.num_sms)), kThreads, bytes(depth)},
-                          product, depth);
+  const int depth = bytes(kMostDepth) <= share ? kMostDepth : kLeastDepth;
+  const dim3 grid(std::min(product.most_tiles, gpu.num_sms));
+  launch<kernel<Product>>(gpu, {grid, kThreads, std::max(bytes(depth), is_exclusive ? share : 0)}, product,
+                          depth);
 }
 
 }  // namespace qwick::cuda::few_rows

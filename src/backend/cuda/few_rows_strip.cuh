@@ -57,8 +57,8 @@ __device__ inline void request(const Strip& strip, int piece, StripBytes& buffer
   const uint8_t* lower = strip.lower + 16 * piece;
 #pragma unroll
   for (int row = 0; row < 8; ++row, upper += strip.row_bytes, lower += strip.row_bytes) {
-    if (row < strip.num_rows) copy_async_16(buffer.bytes + piece_offset(row, piece), upper);
-    if (row + 8 < strip.num_rows) copy_async_16(buffer.bytes + piece_offset(row + 8, piece), lower);
+    if (row < strip.num_rows) stream_async_16(buffer.bytes + piece_offset(row, piece), upper);
+    if (row + 8 < strip.num_rows) stream_async_16(buffer.bytes + piece_offset(row + 8, piece), lower);
   }
   header.format = strip.format;
   header.input_offset = strip.input_offset;
@@ -73,63 +73,62 @@ __device__ inline uint32_t bf16_to_f16(uint32_t pair) {
   return pack_f16(values.x, values.y);
 }
 
-// Adds the products of kCount neighbouring strips, which have one format, to `sums`.
+// Adds a strip's product to `sums`. find_input(offset) gives the values that it meets in this lane's row.
 //
 // A lane holds bytes [16 t, 16 t + 16) of each half of its two rows. That is not the order in which the
 // tensor cores number columns, but any order will do if the input is taken in the same one.
-template <WeightFormat kFormat, int kCount>
-__device__ void multiply_strips(const StripBytes* strips, const StripHeader* headers, const Bf16* input,
-                                float (&sums)[4]) {
+template <typename FindInput>
+__device__ void multiply_strip(const StripBytes& strip, const StripHeader& stored_header,
+                               FindInput find_input, float (&sums)[4]) {
   const int g = lane_index() / 4;
   const int t = lane_index() % 4;
+  const StripHeader header = stored_header;
+  uint4 upper[2];
+  uint4 lower[2];
 #pragma unroll
-  for (int strip = 0; strip < kCount; ++strip) {
-    const StripHeader header = headers[strip];
-    const Bf16* values = input + header.input_offset;
+  for (int half = 0; half < 2; ++half) {
+    upper[half] = load_as<uint4>(strip.bytes + piece_offset(g, 4 * half + t));
+    lower[half] = load_as<uint4>(strip.bytes + piece_offset(g + 8, 4 * half + t));
+  }
+  const Bf16* input = find_input(header.input_offset);
+  if (header.format == WeightFormat::kFp8Block) {
     float halves[2][4] = {};
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      const uint4 upper = load_as<uint4>(strips[strip].bytes + piece_offset(g, 4 * half + t));
-      const uint4 lower = load_as<uint4>(strips[strip].bytes + piece_offset(g + 8, 4 * half + t));
-      if constexpr (kFormat == WeightFormat::kFp8Block) {
-        const uint4 first = load_as<uint4>(values + 64 * half + 16 * t);
-        const uint4 second = load_as<uint4>(values + 64 * half + 16 * t + 8);
-        const auto step = [&](uint32_t upper_four, uint32_t lower_four, uint32_t b0, uint32_t b1) {
-          const uint2 a = widen_fp8(upper_four);
-          const uint2 b = widen_fp8(lower_four);
-          mma(halves[half], {a.x, b.x, a.y, b.y}, b0, b1);
-        };
-        step(upper.x, lower.x, first.x, first.y);
-        step(upper.y, lower.y, first.z, first.w);
-        step(upper.z, lower.z, second.x, second.y);
-        step(upper.w, lower.w, second.z, second.w);
-      } else {
-        uint4 x = load_as<uint4>(values + 32 * half + 8 * t);
-        if constexpr (kFormat == WeightFormat::kF16) {
-          x = {bf16_to_f16(x.x), bf16_to_f16(x.y), bf16_to_f16(x.z), bf16_to_f16(x.w)};
-        }
-        mma<kFormat>(halves[half], {upper.x, lower.x, upper.y, lower.y}, x.x, x.y);
-        mma<kFormat>(halves[half], {upper.z, lower.z, upper.w, lower.w}, x.z, x.w);
-      }
+      const uint4 first = load_as<uint4>(input + 64 * half + 16 * t);
+      const uint4 second = load_as<uint4>(input + 64 * half + 16 * t + 8);
+      const auto step = [&](uint32_t upper_four, uint32_t lower_four, uint32_t b0, uint32_t b1) {
+        const uint2 a = widen_fp8(upper_four);
+        const uint2 b = widen_fp8(lower_four);
+        mma(halves[half], {a.x, b.x, a.y, b.y}, b0, b1);
+      };
+      step(upper[half].x, lower[half].x, first.x, first.y);
+      step(upper[half].y, lower[half].y, first.z, first.w);
+      step(upper[half].z, lower[half].z, second.x, second.y);
+      step(upper[half].w, lower[half].w, second.z, second.w);
     }
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
-      const float sum = halves[0][i] + halves[1][i];
-      const float scale = i < 2 ? header.upper_scale : header.lower_scale;
-      sums[i] += kFormat == WeightFormat::kFp8Block ? sum * kFp8Rebias * scale : sum;
+      sums[i] +=
+          (halves[0][i] + halves[1][i]) * kFp8Rebias * (i < 2 ? header.upper_scale : header.lower_scale);
     }
+    return;
   }
-}
-
-template <int kCount>
-__device__ void multiply_strips(const StripBytes* strips, const StripHeader* headers, const Bf16* input,
-                                float (&sums)[4]) {
-  switch (headers->format) {
-    case WeightFormat::kFp8Block:
-      return multiply_strips<WeightFormat::kFp8Block, kCount>(strips, headers, input, sums);
-    case WeightFormat::kBf16:
-      return multiply_strips<WeightFormat::kBf16, kCount>(strips, headers, input, sums);
-    default: return multiply_strips<WeightFormat::kF16, kCount>(strips, headers, input, sums);
+  const uint4 values[2] = {load_as<uint4>(input + 8 * t), load_as<uint4>(input + 32 + 8 * t)};
+  const auto add = [&](auto format, auto convert) {
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const uint4 a = upper[half];
+      const uint4 b = lower[half];
+      mma<format.value>(sums, {a.x, b.x, a.y, b.y}, convert(values[half].x), convert(values[half].y));
+      mma<format.value>(sums, {a.z, b.z, a.w, b.w}, convert(values[half].z), convert(values[half].w));
+    }
+  };
+  if (header.format == WeightFormat::kBf16) {
+    add(std::integral_constant<WeightFormat, WeightFormat::kBf16>(), [](uint32_t pair) { return pair; });
+  } else {
+    add(std::integral_constant<WeightFormat, WeightFormat::kF16>(),
+        [](uint32_t pair) { return bf16_to_f16(pair); });
   }
 }
 

@@ -22,6 +22,12 @@ struct Gpu {
   bool has_dependent_launch = false;
   bool is_hopper = false;  // wgmma and the copy engine can be used
   cudaStream_t stream = nullptr;
+
+  // Blocks that start early go wherever there is room, which leaves some SMs with two of a kernel and others
+  // with none. Blocks with this much shared memory cannot share an SM with each other.
+  int exclusive_shared_bytes() const { return sm_shared_bytes / 2; }
+  // The most that a block can have beside such a one. The driver takes 1 KiB more for each.
+  int companion_shared_bytes() const { return sm_shared_bytes / 2 - 2048; }
 };
 
 // Throws an Error that names the fix if the driver or the card cannot be used.

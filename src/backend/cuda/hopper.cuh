@@ -8,6 +8,8 @@
 
 #if !defined(__CUDA_ARCH__) || defined(__CUDA_ARCH_FEAT_SM90_ALL)
 #define QWICK_HOPPER 1
+#else
+#pragma nv_diag_suppress declared_but_not_referenced  // what only the kernels' bodies use
 #endif
 
 namespace qwick::cuda {

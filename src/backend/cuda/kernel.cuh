@@ -63,6 +63,12 @@ __device__ inline void wait_for_predecessor() {
 #endif
 }
 
+// For a kernel with few blocks: its successor then finds the card empty, and spreads over it evenly.
+__device__ inline void wait_and_release() {
+  wait_for_predecessor();
+  release_successor();
+}
+
 __device__ inline int lane_index() { return threadIdx.x % kWarpSize; }
 // The shuffle tells the compiler that all lanes agree.
 __device__ inline int warp_index() { return __shfl_sync(kAllLanes, threadIdx.x / kWarpSize, 0); }
@@ -77,8 +83,29 @@ __device__ void store_as(void* address, T value) {
   *static_cast<T*>(address) = value;
 }
 
+// For values that nothing else adds to: the atomic only saves waiting for the old one.
+__device__ inline void add_to(float* at, float value) {
+  asm volatile("red.global.add.f32 [%0], %1;" ::"l"(at), "f"(value) : "memory");
+}
+
+__device__ inline void add_to(float* at, float2 pair) {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("red.global.add.v2.f32 [%0], {%1, %2};" ::"l"(at), "f"(pair.x), "f"(pair.y) : "memory");
+#else
+  add_to(at, pair.x);
+  add_to(at + 1, pair.y);
+#endif
+}
+
 __device__ inline void prefetch_to_l2(const void* address) {
   asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
+}
+
+// One thread asks for a whole range, in 16-byte pieces. Only a hint, which older cards do without.
+__device__ inline void prefetch_to_l2(const void* address, int bytes) {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(address), "r"(bytes));
+#endif
 }
 
 __device__ inline uint32_t pack_bf16(float low, float high) {

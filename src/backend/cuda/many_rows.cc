@@ -41,6 +41,9 @@ void ManyRows::multiply_segments(const Operands& in, int num_rows, const CudaMat
                          .width = segment.weights.rows,
                          .num_dense_rows = num_rows,
                          .in = in.in(operand_format(gpu_, segment.weights.format)),
+                         .order = weights.segments.size() == 1 ? TiledProduct::kAlone
+                                  : segment.first_row == 0     ? TiledProduct::kFirst
+                                                               : TiledProduct::kLater,
                          .out = out};
     const size_t value_size = out.kind == Destination::kStoreBf16 ? sizeof(Bf16) : sizeof(float);
     product.out.values = static_cast<std::byte*>(out.values) + segment.first_row * value_size;

@@ -19,6 +19,15 @@ __device__ inline void copy_async_16(void* shared, const void* global, bool is_v
                : "memory");
 }
 
+// For bytes that are read once a step. L2 drops them first, and so keeps code and activations.
+__device__ inline void stream_async_16(void* shared, const void* global) {
+  asm volatile(
+      "{\n.reg .b64 policy;\ncreatepolicy.fractional.L2::evict_first.b64 policy;\n"
+      "cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, policy;\n}" ::"r"(shared_address(shared)),
+      "l"(global)
+      : "memory");
+}
+
 __device__ inline void copy_async_4(void* shared, const void* global) {
   asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(shared_address(shared)), "l"(global)
                : "memory");

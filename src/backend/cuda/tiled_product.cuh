@@ -10,11 +10,14 @@
 
 namespace qwick::cuda {
 
-struct Tile {
-  const Segment* weights;  // dense or grouped
+struct TilePlace {
   int first_row;
   int num_rows;
   int first_column;
+};
+
+struct Tile : TilePlace {
+  const Segment* weights;  // dense or grouped
   int first_weight_row;
   bool is_grouped;
 };
@@ -49,14 +52,14 @@ struct Tiling {
     const int first_column = within / band_tiles * tile_columns(product);
     if (row_tile < dense_tiles(product)) {
       const int first_row = row_tile * kRows;
-      return {product.dense, first_row,    min(kRows, product.num_dense_rows - first_row),
-              first_column,  first_column, false};
+      return {{first_row, min(kRows, product.num_dense_rows - first_row), first_column},
+              product.dense,
+              first_column,
+              false};
     }
     const RowTile rows = product.tiles[row_tile - dense_tiles(product)];
-    return {product.grouped,
-            rows.first_row,
-            rows.num_rows,
-            first_column,
+    return {{rows.first_row, rows.num_rows, first_column},
+            product.grouped,
             rows.expert * product.width + first_column,
             true};
   }
@@ -88,7 +91,7 @@ class TileWriter {
   static constexpr int kStagingBytes = 16 * kHalf * sizeof(Bf16);
 
   // `first` is the warp's first row within the tile, and `staging` is its own.
-  __device__ TileWriter(const TiledProduct& product, const Tile& tile, int first, char* staging)
+  __device__ TileWriter(const TiledProduct& product, const TilePlace& tile, int first, char* staging)
       : product_(product),
         first_row_(tile.first_row + first),
         num_rows_(tile.num_rows - first),
@@ -155,7 +158,7 @@ class TileWriter {
         if (row >= num_rows_ || column >= columns_left) return;
         if (out.kind == Destination::kStoreBf16) narrow[first_row_ + row][column] = to_bf16(sum);
         if (out.kind == Destination::kStoreF32) floats[first_row_ + row][column] = sum;
-        if (out.kind == Destination::kAddF32) atomicAdd(floats[first_row_ + row] + column, sum);
+        if (out.kind == Destination::kAddF32) add_to(floats[first_row_ + row] + column, sum);
       });
     } else if (out.kind == Destination::kStoreBf16) {
       write_rows(sums, {static_cast<uint8_t*>(out.values), 2 * out.stride}, first_column,
@@ -170,20 +173,10 @@ class TileWriter {
           if (8 * fragment >= columns_left) continue;
           float* at = floats[first_row_ + row] + 8 * fragment + own_column;
           const float2 pair{sums[fragment][2 * i], sums[fragment][2 * i + 1]};
-          out.kind == Destination::kAddF32 ? add_pair(at, pair) : store_as(at, pair);
+          out.kind == Destination::kAddF32 ? add_to(at, pair) : store_as(at, pair);
         }
       }
     }
-  }
-
-  // Nothing else adds to these values; the atomic only saves waiting for them.
-  __device__ static void add_pair(float* at, float2 pair) {
-#if __CUDA_ARCH__ >= 900
-    asm volatile("red.global.add.v2.f32 [%0], {%1, %2};" ::"l"(at), "f"(pair.x), "f"(pair.y) : "memory");
-#else
-    atomicAdd(at, pair.x);
-    atomicAdd(at + 1, pair.y);
-#endif
   }
 
   template <typename Visit>
@@ -204,7 +197,8 @@ class TileWriter {
     constexpr int kValueBytes = sizeof(pack(0, 0, 0)) / 2;
     constexpr int kRowBytes = kHalf * kValueBytes;
     constexpr int kPieces = kRowBytes / 16;
-    const int lane = lane_index();
+    int lane = lane_index();
+    asm volatile("" : "+r"(lane));  // or the compiler keeps all these addresses from tile to tile, and spills
     __syncwarp();
 #pragma unroll
     for (int fragment = 0; fragment < kHalf / 8; ++fragment) {

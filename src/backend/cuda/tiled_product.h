@@ -27,6 +27,10 @@ struct TiledProduct {
   const int32_t* sources =
       nullptr;  // if set, a grouped output row reads input row sources[row], else its own
 
+  // Products of one input, launched one after another, run side by side: the first holds the others back
+  // until the input is there, and they wait for it only before they end.
+  enum Order { kAlone, kFirst, kLater } order = kAlone;
+
   bool is_gated = false;
   Operand gated_out;  // SiLU(gate) . up, ready for the next product
   Destination out;    // for the others

@@ -17,6 +17,8 @@ struct Shape {
   static constexpr int kStages = kStages_;
   static constexpr int kRows = 64 * kGroups;
   static constexpr int kThreads = (kGroups + 1) * kWarpgroupSize;
+  // Threads that fill one stage. A narrow tile's stages are so quickly used that its warps take turns.
+  static constexpr int kFillers = kGroups == 1 ? kWarpSize : kWarpgroupSize;
   using Tiles = Tiling<kRows, kHalf>;
 
   struct Shared {
@@ -25,6 +27,7 @@ struct Shape {
     char staging[4 * kGroups][TileWriter<kHalf>::kStagingBytes];
     float input_scales[kStages][kRows];
     float weight_scales[kStages][2];
+    TilePlace places[kStages];  // beside a tile's first strip
     Barrier filled[kStages];
     Barrier emptied[kStages];
   };
@@ -33,11 +36,14 @@ struct Shape {
 using Wide = Shape<2, kWideBoxRows, 4>;
 using Narrow = Shape<1, kNarrowBoxRows, 6>;  // for products with too few wide tiles to fill the card
 
+constexpr int kMostPrefetchBytes = 16 << 20;
+
 #ifdef QWICK_HOPPER
 
 template <typename S>
 __device__ void request_weights(const typename S::Tiles& tiles, const Tile& tile, int strip, int stage,
                                 typename S::Shared& shared) {
+  if (strip == 0) shared.places[stage] = tile;
   shared.filled[stage].arrive_expecting(sizeof(shared.weights[stage]));
 #pragma unroll
   for (int half = 0; half < 2; ++half) {
@@ -48,56 +54,84 @@ __device__ void request_weights(const typename S::Tiles& tiles, const Tile& tile
   }
 }
 
+__device__ void wait_for_input(const TiledProduct& product) {
+  if (product.order != TiledProduct::kLater) wait_for_predecessor();
+  if (product.order == TiledProduct::kFirst) release_successor();
+}
+
 template <bool kIsFp8, typename S>
 __device__ void fill_stages(const TiledProduct& product, int num_strips, typename S::Shared& shared) {
-  constexpr int kRowsAPass = kWarpgroupSize / 8;
+  constexpr int kTurns = kWarpgroupSize / S::kFillers;
+  constexpr int kRowsAPass = S::kFillers / 8;
   constexpr int kPasses = S::kRows / kRowsAPass;
-  const int thread = threadIdx.x % kWarpgroupSize;
-  int num_requested = 0;
-  if (product.tiles == nullptr && thread == 0) {
+  constexpr int kScalePasses = S::kRows / S::kFillers;
+  const int thread = threadIdx.x % S::kFillers;
+  const int own_turn = warp_index() % kTurns;
+  const int num_early = product.tiles == nullptr ? min(S::kStages, num_strips) : 0;
+  if (num_early > 0 && thread == 0) {
     const typename S::Tiles tiles(product);
     const Tile tile = tiles[blockIdx.x];
-    for (; num_requested < min(S::kStages, num_strips); ++num_requested) {
-      request_weights<S>(tiles, tile, num_requested, num_requested, shared);
+    for (int strip = own_turn; strip < num_early; strip += kTurns)
+      request_weights<S>(tiles, tile, strip, strip, shared);
+    // The ring of a narrow tile is too small to hide trips to main memory.
+    if (kTurns > 1 && own_turn < 2 && tiles.count <= gridDim.x) {
+      const Weights& weights = tiles.segment(tile, own_turn).weights;
+      const int first = tiles.weight_row(tile, own_turn);
+      const int bytes = min(min(S::kHalf, weights.rows - first) * weights.row_bytes,
+                            kMostPrefetchBytes / (2 * tiles.count) / 16 * 16);
+      if (bytes > 0) prefetch_to_l2(weights.at(first, 0), bytes);
     }
   }
-  wait_for_predecessor();
+  wait_for_input(product);
 
   const typename S::Tiles tiles(product);
-  const int own_offset = swizzled<kStripBytes>(thread / 8, thread % 8);
   StageCursor stage{S::kStages};
+  Tile next = tiles[min(blockIdx.x, tiles.count - 1)];
   for (int index = blockIdx.x; index < tiles.count; index += gridDim.x) {
-    const Tile tile = tiles[index];
+    const Tile tile = next;
+    next = tiles[min(index + gridDim.x, tiles.count - 1)];
     uint32_t pieces[kPasses];  // where this thread's part of each row starts, in 16-byte pieces
 #pragma unroll
     for (int pass = 0; pass < kPasses; ++pass) {
       const int row = tiles.input_row(tile, min(pass * kRowsAPass + thread / 8, tile.num_rows - 1));
       pieces[pass] = row * (product.in.bytes.stride / 16) + thread % 8;
     }
-    const float* input_scales = product.in.scales[tiles.input_row(tile, min(thread, tile.num_rows - 1))];
+    const float* input_scales[kScalePasses];
+#pragma unroll
+    for (int pass = 0; pass < kScalePasses; ++pass) {
+      input_scales[pass] =
+          product.in.scales[tiles.input_row(tile, min(pass * S::kFillers + thread, tile.num_rows - 1))];
+    }
     const float* weight_scales = tiles.weight_scales(tile, thread % 2);
     for (int strip = 0; strip < num_strips; ++strip, stage.advance()) {
+      if (stage.index % kTurns != own_turn) continue;
       shared.emptied[stage.index].wait(stage.parity ^ 1);
-      if (thread == 0 && --num_requested < 0) request_weights<S>(tiles, tile, strip, stage.index, shared);
+      if (thread == 0 && (index != blockIdx.x || strip >= num_early))
+        request_weights<S>(tiles, tile, strip, stage.index, shared);
       const auto* source = reinterpret_cast<const uint4*>(product.in.bytes.values + strip * kStripBytes);
 #pragma unroll
       for (int pass = 0; pass < kPasses; ++pass) {
-        if (pass * kRowsAPass + thread / 8 >= tile.num_rows) continue;
-        copy_async_16(shared.input[stage.index] + pass * kRowsAPass * kStripBytes + own_offset,
-                      source + pieces[pass]);
+        const int row = pass * kRowsAPass + thread / 8;
+        if (row < tile.num_rows)
+          copy_async_16(shared.input[stage.index] + swizzled<kStripBytes>(row, thread % 8),
+                        source + pieces[pass]);
       }
       if constexpr (kIsFp8) {
-        if (thread < tile.num_rows)
-          copy_async_4(&shared.input_scales[stage.index][thread], input_scales + strip);
-        if (thread >= kWarpgroupSize - 2) {
-          copy_async_4(&shared.weight_scales[stage.index][thread % 2], weight_scales + strip);
+#pragma unroll
+        for (int pass = 0; pass < kScalePasses; ++pass) {
+          const int row = pass * S::kFillers + thread;
+          if (row < tile.num_rows)
+            copy_async_4(&shared.input_scales[stage.index][row], input_scales[pass] + strip);
         }
+        if (thread >= S::kFillers - 2)
+          copy_async_4(&shared.weight_scales[stage.index][thread % 2], weight_scales + strip);
       }
       shared.filled[stage.index].arrive_after_copies();
     }
   }
   commit_copies();
   wait_for_copies<0>();
+  wait_for_predecessor();
 }
 
 template <WeightFormat kFormat, typename S>
@@ -105,12 +139,12 @@ __device__ void multiply_tiles(const TiledProduct& product, int num_strips, type
   using Writer = TileWriter<S::kHalf>;
   const int warp = warp_index();
   const int first_group_row = warp / 4 * 64;
-  wait_for_predecessor();
-  const typename S::Tiles tiles(product);
+  wait_for_input(product);
+  const int num_tiles = typename S::Tiles(product).count;
   StageCursor stage{S::kStages};
   const auto release = [&](int index) { shared.emptied[index].arrive_as_warp(); };
-  // One half's products over the current strip.
-  const auto start_half = [&](typename Writer::Sums& sums, int half, bool accumulates) {
+  // The products over the current strip of one half, or of both if `sums` is wide enough.
+  const auto start_half = [&](auto& sums, int half, bool accumulates) {
     const uint64_t input = describe_tile(shared.input[stage.index] + first_group_row * kStripBytes);
     const uint64_t weights = describe_tile(shared.weights[stage.index][half]);
 #pragma unroll
@@ -119,8 +153,9 @@ __device__ void multiply_tiles(const TiledProduct& product, int num_strips, type
     }
   };
 
-  for (int index = blockIdx.x; index < tiles.count; index += gridDim.x) {
-    const Tile tile = tiles[index];
+  for (int index = blockIdx.x; index < num_tiles; index += gridDim.x) {
+    shared.filled[stage.index].wait(stage.parity);
+    const TilePlace tile = shared.places[stage.index];
     if (__shfl_sync(kAllLanes, tile.num_rows, 0) <= first_group_row) {
       for (int strip = 0; strip < num_strips; ++strip, stage.advance()) {
         shared.filled[stage.index].wait(stage.parity);
@@ -129,6 +164,9 @@ __device__ void multiply_tiles(const TiledProduct& product, int num_strips, type
       continue;
     }
     typename Writer::Sums sums[2] = {};
+    using Both = float[S::kHalf / 4][4];
+    // A narrow tile's products are too small to cover their latency, so both halves go as one.
+    constexpr int kHalvesAtOnce = S::kGroups == 1 ? 2 : 1;
     if constexpr (kFormat == WeightFormat::kFp8Block) {
       // Each strip has its own scales, and the tensor cores' FP8 sums are too short to carry further anyway.
       for (int strip = 0; strip < num_strips; ++strip, stage.advance()) {
@@ -138,23 +176,26 @@ __device__ void multiply_tiles(const TiledProduct& product, int num_strips, type
         const float row_scales[2] = {input_scales[0], input_scales[8]};
         const float2 weight_scales = load_as<float2>(shared.weight_scales[stage.index]);
 #pragma unroll
-        for (int half = 0; half < 2; ++half) {
-          typename Writer::Sums part;
+        for (int first_half = 0; first_half < 2; first_half += kHalvesAtOnce) {
+          float part[kHalvesAtOnce * S::kHalf / 8][4];
           pin(part);
           begin_products();
-          start_half(part, half, false);
+          start_half(part, first_half, false);
           commit_products();
-          const float weight_scale = half == 0 ? weight_scales.x : weight_scales.y;
-          const float scales[2] = {row_scales[0] * weight_scale, row_scales[1] * weight_scale};
           wait_for_products<0>();
           pin(part);
-          if (half == 1) release(stage.index);
+          if (first_half + kHalvesAtOnce == 2) release(stage.index);
 #pragma unroll
-          for (int fragment = 0; fragment < S::kHalf / 8; ++fragment) {
+          for (int half = first_half; half < first_half + kHalvesAtOnce; ++half) {
+            const float weight_scale = half == 0 ? weight_scales.x : weight_scales.y;
+            const float scales[2] = {row_scales[0] * weight_scale, row_scales[1] * weight_scale};
 #pragma unroll
-            for (int i = 0; i < 4; ++i) sums[half][fragment][i] += scales[i / 2] * part[fragment][i];
+            for (int i = 0; i < S::kHalf / 2; ++i) {
+              sums[half][i / 4][i % 4] +=
+                  scales[i % 4 / 2] * part[(half - first_half) * S::kHalf / 8 + i / 4][i % 4];
+            }
+            pin(sums[half]);
           }
-          pin(sums[half]);
         }
       }
     } else {
@@ -165,8 +206,12 @@ __device__ void multiply_tiles(const TiledProduct& product, int num_strips, type
         shared.filled[stage.index].wait(stage.parity);
         fence_async_proxy();
         begin_products();
-        start_half(sums[0], 0, true);
-        start_half(sums[1], 1, true);
+        if constexpr (kHalvesAtOnce == 2) {
+          start_half(reinterpret_cast<Both&>(sums), 0, true);
+        } else {
+          start_half(sums[0], 0, true);
+          start_half(sums[1], 1, true);
+        }
         commit_products();
         wait_for_products<1>();
         if (strip > 0) release(previous);
@@ -189,9 +234,9 @@ __global__ void __launch_bounds__(S::kThreads, S::kGroups == 1 ? 2 : 1)
 #ifdef QWICK_HOPPER
   extern __shared__ __align__(1024) char memory[];
   auto& shared = *reinterpret_cast<typename S::Shared*>(memory);
-  release_successor();
+  if (product.order != TiledProduct::kFirst) release_successor();
   if (threadIdx.x < S::kStages) {
-    shared.filled[threadIdx.x].init(kWarpgroupSize + 1);
+    shared.filled[threadIdx.x].init(S::kFillers + 1);
     shared.emptied[threadIdx.x].init(4 * S::kGroups);
     fence_async_proxy();
   }
@@ -208,8 +253,10 @@ __global__ void __launch_bounds__(S::kThreads, S::kGroups == 1 ? 2 : 1)
 
 template <typename S>
 void run(const Gpu& gpu, const TiledProduct& product) {
-  const Launch shape{dim3(std::min(S::Tiles::most_tiles(product), gpu.num_sms * (S::kGroups == 1 ? 2 : 1))),
-                     S::kThreads, sizeof(typename S::Shared)};
+  const int num_blocks = std::min(S::Tiles::most_tiles(product), gpu.num_sms * (S::kGroups == 1 ? 2 : 1));
+  const int least_bytes =
+      num_blocks <= gpu.num_sms && product.order == TiledProduct::kAlone ? gpu.exclusive_shared_bytes() : 0;
+  const Launch shape{dim3(num_blocks), S::kThreads, std::max<int>(sizeof(typename S::Shared), least_bytes)};
   const Weights& weights = product.any_weights();
   if (weights.format == WeightFormat::kFp8Block) {
     launch<product_kernel<WeightFormat::kFp8Block, S>>(gpu, shape, product, weights.num_strips());
