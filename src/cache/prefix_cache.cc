@@ -1,7 +1,6 @@
 #include "cache/prefix_cache.h"
 
 #include <algorithm>
-#include <ranges>
 #include <string_view>
 
 namespace qwick {
@@ -162,7 +161,8 @@ void PrefixCache::close(Lease& lease, std::span<const TokenId> tokens) {
   const bool is_kept = keeps_prefixes() && std::ssize(tokens) - look_up(tokens).length >= kFewestSavedTokens;
   if (is_kept) keep(lease, tokens, kEnd, has_state() ? lease.slot : kNoSlot);
   if (!is_kept || !has_state()) slots_.give_back(lease.slot);
-  for (const int32_t page : std::views::reverse(lease.pages)) {
+  for (; !lease.pages.empty(); lease.pages.pop_back()) {
+    const int32_t page = lease.pages.back();
     if (--num_leases_[page] == 0) --num_leased_pages_;
     pages_.give_back(page);
   }

@@ -1,7 +1,6 @@
 #include "cache/prefix_tree.h"
 
 #include <algorithm>
-#include <ranges>
 
 namespace qwick {
 
@@ -54,7 +53,7 @@ void PrefixTree::prune(PrefixNode& node) {
 void PrefixTree::replace_pages(PrefixNode& node, std::span<const int32_t> pages, bool are_on_host) {
   for (const int32_t page : pages) (are_on_host ? host_pages_ : device_pages_).share(page);
   // Last page first, so that the next sequence gets them in the same order.
-  for (const int32_t page : std::views::reverse(node.pages)) pool_of(node).give_back(page);
+  for (auto page = node.pages.rbegin(); page != node.pages.rend(); ++page) pool_of(node).give_back(*page);
   node.pages.assign(pages.begin(), pages.end());
   node.has_host_pages = are_on_host;
 }
