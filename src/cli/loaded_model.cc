@@ -7,6 +7,7 @@
 #include "base/progress_bar.h"
 #include "chat/generation_defaults.h"
 #include "checkpoint/find_model.h"
+#include "server/openai_request.h"
 
 namespace qwick {
 namespace {
@@ -75,13 +76,21 @@ LoadedModel::LoadedModel(const ModelOptions& options)
   served_.chat_template = chat_template_ ? &*chat_template_ : nullptr;
   served_.default_template_kwargs = options.default_template_kwargs;
   served_.thinking_budget = options.thinking_budget;
+  choose_sampling(options.sampling_overrides);
+}
+
+void LoadedModel::choose_sampling(const std::string& overrides) {
   const Sampling& sampling = served_.raw_sampling;
   spdlog::info(
       "Sampling of raw completions: temperature {}, top_k {}, top_p {}, min_p {}, repetition_penalty {}",
       sampling.temperature, sampling.top_k, sampling.top_p, sampling.min_p, sampling.repetition_penalty);
-  if (!chat_template_) return;
-  served_.chat_sampling = ChatSampling(config, chat_template_->family(), sampling);
-  spdlog::info("Sampling of chats, {}", served_.chat_sampling.describe());
+  if (chat_template_) {
+    served_.chat_sampling = ChatSampling(checkpoint_.config(), chat_template_->family(), sampling);
+    spdlog::info("Sampling of chats, {}", served_.chat_sampling.describe());
+  }
+  if (overrides.empty()) return;
+  served_.raw_sampling = read_sampling(served_.sampling_overrides.emplace(Field::parse(overrides)), sampling);
+  spdlog::info("Over those: {}", served_.sampling_overrides->json_text());
 }
 
 Vocabulary LoadedModel::load_vocabulary() {

@@ -24,6 +24,7 @@ class LoadedModel {
 
  private:
   Vocabulary load_vocabulary();
+  void choose_sampling(const std::string& overrides);
 
   std::unique_ptr<Backend> backend_;
   std::string name_;

@@ -5,6 +5,7 @@
 
 #include <CLI/CLI.hpp>
 #include <algorithm>
+#include <array>
 #include <new>
 
 #include "cli/bench.h"
@@ -12,7 +13,7 @@
 #include "cli/serve.h"
 #include "cli/speculative_config.h"
 #include "server/api_error.h"
-#include "server/field.h"
+#include "server/openai_request.h"
 
 namespace qwick {
 namespace {
@@ -43,20 +44,46 @@ std::string unquoted(const std::string& piece) {
   return quote == std::string::npos ? piece : piece.substr(quote + 1, piece.rfind('"') - quote - 1);
 }
 
-std::string check_template_kwargs(const std::string& text) {
-  try {
-    const Field kwargs = Field::parse(text);
-    return kwargs["messages"] || kwargs["tools"] ? "must not name messages or tools" : "";
-  } catch (const ApiError&) {
-    return R"(must be a JSON object, such as '{"enable_thinking": false}')";
+// `check` throws an ApiError for a bad member.
+std::function<std::string(const std::string&)> json_object(void (*check)(const Field&)) {
+  return [check](const std::string& text) -> std::string {
+    std::optional<Field> object;
+    try {
+      check(object.emplace(Field::parse(text)));
+      return "";
+    } catch (const ApiError& error) {
+      return object ? error.what() : "must be a JSON object";
+    }
+  };
+}
+
+void check_template_kwargs(const Field& kwargs) {
+  for (const Field& field : {kwargs["messages"], kwargs["tools"]}) {
+    if (field) field.reject("comes from the request alone");
   }
 }
 
-void add_thinking_options(CLI::App& command, ModelOptions& options) {
+void check_sampling_overrides(const Field& overrides) {
+  static constexpr std::array kKeys = {
+      "temperature",       "top_k", "top_p", "min_p", "presence_penalty", "frequency_penalty",
+      "repetition_penalty"};
+  overrides.for_each_member([](std::string_view key, const Field& /*value*/) {
+    if (std::ranges::find(kKeys, key) == kKeys.end()) {
+      throw ApiError::in_field(std::string(key), "is not a sampling field");
+    }
+  });
+  read_sampling(overrides, {});
+}
+
+void add_reply_options(CLI::App& command, ModelOptions& options) {
+  command
+      .add_option("--override-generation-config", options.sampling_overrides,
+                  "Sampling fields, as a JSON object, for requests that do not set them")
+      ->check(json_object(check_sampling_overrides));
   command
       .add_option("--default-chat-template-kwargs", options.default_template_kwargs,
                   "Template variables, as a JSON object, for requests that do not set them")
-      ->check(check_template_kwargs);
+      ->check(json_object(check_template_kwargs));
   command
       .add_option("--reasoning-budget", options.thinking_budget,
                   "The most tokens of thinking, for requests that set no budget")
@@ -82,7 +109,7 @@ void add_serve_command(CLI::App& app) {
            "Origins whose web pages may call the server")
       ->delimiter(',')
       ->transform(unquoted);
-  add_thinking_options(command, options->model);
+  add_reply_options(command, options->model);
   add_model_options(command, options->model);
   command.callback([options] { serve(*options); });
 }
@@ -98,7 +125,7 @@ void add_chat_command(CLI::App& app) {
       ->check(CLI::Range(0.0, 100.0));
   command.add_option("--max-tokens", options->max_tokens, "The longest reply")->check(positive());
   command.add_option("--seed", options->seed, "Makes replies repeatable");
-  add_thinking_options(command, options->model);
+  add_reply_options(command, options->model);
   add_model_options(command, options->model);
   command.callback([options] { chat(*options); });
 }

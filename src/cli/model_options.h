@@ -24,7 +24,9 @@ struct ModelOptions {
   LoadFormat load_format = LoadFormat::kSafetensors;
   ConfigOverrides config_overrides;
   bool skips_tokenizer = false;
-  std::string default_template_kwargs;  // the text of a JSON object, or empty
+  // These two are the text of a JSON object, or empty.
+  std::string sampling_overrides;
+  std::string default_template_kwargs;
   std::optional<int> thinking_budget;
   DeviceOptions device;
   EngineOptions engine;

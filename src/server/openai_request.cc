@@ -14,18 +14,6 @@ namespace {
 
 constexpr int kMaxInt = std::numeric_limits<int>::max();
 
-Sampling read_sampling(const Field& body, Sampling sampling) {
-  sampling.temperature = read_temperature(body).value_or(sampling.temperature);
-  sampling.top_k = body["top_k"].integer_or(sampling.top_k, -1, kMaxInt);
-  sampling.top_p = body["top_p"].number_or(sampling.top_p, 0, 1);
-  sampling.min_p = body["min_p"].number_or(sampling.min_p, 0, 1);
-  sampling.presence_penalty = body["presence_penalty"].number_or(sampling.presence_penalty, -2, 2);
-  sampling.frequency_penalty = body["frequency_penalty"].number_or(0, -2, 2);
-  sampling.repetition_penalty =
-      body["repetition_penalty"].number_or(sampling.repetition_penalty, 0.001, 1000);
-  return sampling;
-}
-
 std::vector<LogitBias> read_logit_biases(const Field& field, int vocab_size) {
   std::vector<LogitBias> biases;
   field.for_each_member([&](std::string_view key, const Field& value) {
@@ -96,6 +84,18 @@ ReplyOptions read_reply_options(const Field& body) {
 std::optional<float> read_temperature(const Field& body) {
   const Field field = body["temperature"];
   return field ? std::optional(field.number(0, 100)) : std::nullopt;
+}
+
+Sampling read_sampling(const Field& body, Sampling sampling) {
+  sampling.temperature = read_temperature(body).value_or(sampling.temperature);
+  sampling.top_k = body["top_k"].integer_or(sampling.top_k, -1, kMaxInt);
+  sampling.top_p = body["top_p"].number_or(sampling.top_p, 0, 1);
+  sampling.min_p = body["min_p"].number_or(sampling.min_p, 0, 1);
+  sampling.presence_penalty = body["presence_penalty"].number_or(sampling.presence_penalty, -2, 2);
+  sampling.frequency_penalty = body["frequency_penalty"].number_or(sampling.frequency_penalty, -2, 2);
+  sampling.repetition_penalty =
+      body["repetition_penalty"].number_or(sampling.repetition_penalty, 0.001, 1000);
+  return sampling;
 }
 
 void read_sampling_fields(const Field& body, const Field& stop, const ServedModel& model, Request& request) {

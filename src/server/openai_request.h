@@ -24,6 +24,8 @@ struct ReplyOptions {
 ReplyOptions read_reply_options(const Field& body);
 
 std::optional<float> read_temperature(const Field& body);
+// The temperature, the filters and the penalties, over those of `sampling`.
+Sampling read_sampling(const Field& body, Sampling sampling);
 // Over the defaults that `request` has: all but the prompt, the length and the log-probabilities, which each
 // route spells in its own way. `stop` holds the stop strings.
 void read_sampling_fields(const Field& body, const Field& stop, const ServedModel& model, Request& request);

@@ -1,5 +1,7 @@
 #include "server/served_model.h"
 
+#include "server/openai_request.h"
+
 namespace qwick {
 
 const Tokenizer& ServedModel::require_tokenizer() const {
@@ -30,7 +32,10 @@ Request ServedModel::make_request(const Prompt& prompt, std::optional<float> tem
   Request request;
   request.prompt = prompt.tokens;
   request.boundaries = prompt.boundaries;
+  if (!temperature && sampling_overrides) temperature = read_temperature(*sampling_overrides);
   request.sampling = chat_sampling.defaults(prompt, temperature);
+  if (sampling_overrides) request.sampling = read_sampling(*sampling_overrides, request.sampling);
+  request.sampling.temperature = temperature.value_or(request.sampling.temperature);
   if (prompt.thinks)
     request.thinking = prompt.think_block == ThinkBlock::kOpen ? Thinking::kOpen : Thinking::kUnopened;
   request.thinking_budget = thinking_budget;

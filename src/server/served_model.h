@@ -6,6 +6,7 @@
 #include "chat/chat_sampling.h"
 #include "chat/chat_template.h"
 #include "engine/engine.h"
+#include "server/field.h"
 
 namespace qwick {
 
@@ -16,8 +17,9 @@ struct ServedModel {
   int vocab_size = 0;
   const Tokenizer* tokenizer = nullptr;         // null when only token ids are served
   const ChatTemplate* chat_template = nullptr;  // null for a base model too
-  Sampling raw_sampling;                        // the checkpoint's own
+  Sampling raw_sampling;                        // for completions
   ChatSampling chat_sampling;
+  std::optional<Field> sampling_overrides;  // in a request's words; they go over a chat's defaults
   // For chats that say nothing of these.
   std::string default_template_kwargs;
   std::optional<int> thinking_budget;

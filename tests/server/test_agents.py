@@ -8,7 +8,7 @@ import subprocess
 
 import pytest
 from codex_cli_bin import bundled_codex_path
-from support.server import TIMEOUT
+from support.server import TIMEOUT, Server
 
 # What docs/agents.md gives, with all that would go to another host turned off.
 CODEX_CONFIG = """
@@ -77,12 +77,21 @@ def test_the_agents_library_finishes_a_loop(server, api_name, streams):
     assert (asyncio.run(run()).final_output, cities) == ("The result is: light rain", ["Oslo"])
 
 
-def test_codex_runs_a_command_and_its_second_request_is_cached(server, tmp_path):
+@pytest.fixture
+def greedy_server():
+    """Codex sets no temperature, and when it samples, the tiny model often miscopies the command."""
+    with Server(
+        "tiny", "--kv-cache-memory-bytes", "256M", "--override-generation-config", '{"temperature": 0}'
+    ) as server:
+        yield server
+
+
+def test_codex_runs_a_command_and_its_second_request_is_cached(greedy_server, tmp_path):
+    server = greedy_server
     home, work = tmp_path / "home", tmp_path / "work"
     home.mkdir()
     work.mkdir()
     (home / "config.toml").write_text(CODEX_CONFIG.format(url=server.url))
-    start = len(server.log)
     # Anything for another host would come to this port, which refuses it.
     with socket.socket() as closed:
         closed.bind(("127.0.0.1", 0))
@@ -101,6 +110,6 @@ def test_codex_runs_a_command_and_its_second_request_is_cached(server, tmp_path)
         )
     assert done.returncode == 0 and (work / "out.txt").exists(), done.stderr
     assert (work / "out.txt").read_text() == "hello\n"
-    first = server.wait_for_log(r"/v1/responses done: prompt (\d+).*\n", start)
-    second = server.wait_for_log(r"/v1/responses done: prompt .*\n", start + first.end())
+    first = server.wait_for_log(r"/v1/responses done: prompt (\d+).*\n")
+    second = server.wait_for_log(r"/v1/responses done: prompt .*\n", first.end())
     assert int(re.search(r"(\d+) cached", second[0])[1]) >= int(first[1])

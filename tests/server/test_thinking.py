@@ -39,10 +39,29 @@ def test_a_request_beats_the_defaults_of_the_server():
         assert api.ask(SUM, think=True, thinking_token_budget=-1).reasoning == STEPS
 
 
-@pytest.mark.parametrize("kwargs", ["false", "{enable_thinking: false}", '{"messages": []}'])
-def test_bad_default_kwargs_are_refused_at_once(kwargs):
-    done = run("serve", "tiny", "--default-chat-template-kwargs", kwargs)
-    assert (done.returncode, "--default-chat-template-kwargs" in done.stderr) == (2, True)
+@pytest.mark.parametrize(
+    ("flag", "value", "cause"),
+    [
+        ("--default-chat-template-kwargs", "{enable_thinking: false}", "JSON object"),
+        ("--default-chat-template-kwargs", '{"messages": []}', "'messages'"),
+        ("--override-generation-config", '{"top_p": 2}', "'top_p'"),
+        ("--override-generation-config", '{"num_beams": 2}', "'num_beams'"),
+    ],
+)
+def test_bad_defaults_are_refused_at_once(flag, value, cause):
+    done = run("serve", "tiny", flag, value)
+    assert done.returncode == 2 and flag in done.stderr and cause in done.stderr
+
+
+def test_sampling_overrides_lie_between_the_model_and_the_request():
+    with Server("tiny", "--max-model-len", 512, "--override-generation-config", '{"top_k": 1}') as server:
+        chat = {"messages": user("Tell me a story."), "think": False}
+        raw = {"prompt": server.post("/tokenize", chat)["tokens"]}
+        for path, body in ((CHAT, chat), (COMPLETIONS, raw)):
+            for fields, are_equal in (({}, True), ({"top_k": 20}, False)):
+                fields |= {"n": 4, "seed": 1, "max_tokens": 12, "return_token_ids": True}
+                choices = server.post(path, body | fields)["choices"]
+                assert (len({tuple(choice["token_ids"]) for choice in choices}) == 1) == are_equal
 
 
 def test_a_limit_while_thinking(api):

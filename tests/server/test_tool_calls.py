@@ -3,8 +3,8 @@
 import json
 
 import pytest
-from support.apis import function_tool
-from support.server import CHAT, user
+from support.apis import function_tool, to_messages, to_responses
+from support.server import CHAT, MESSAGES, RESPONSES, user
 
 READ = function_tool("read", path="string", lines="integer")
 WEATHER = function_tool("get_weather", city="string")
@@ -104,6 +104,13 @@ def test_a_limit_inside_the_second_call_keeps_the_first(server):
     deltas = [call for chunk in chunks for call in chunk["choices"][0]["delta"].get("tool_calls", [])]
     with pytest.raises(json.JSONDecodeError, match="Unterminated string"):
         json.loads("".join(delta["function"]["arguments"] for delta in deltas if delta["index"] == 1))
+    # After the reasoning and the first call, a third item or block opens and is never closed.
+    for path, translate, opens, closes in (
+        (RESPONSES, to_responses, "response.output_item.added", "response.output_item.done"),
+        (MESSAGES, to_messages, "content_block_start", "content_block_stop"),
+    ):
+        kinds = [event["type"] for event in server.events(path, translate(body))]
+        assert (kinds.count(opens), kinds.count(closes)) == (3, 2)
 
 
 def test_the_stream_helper_parses_strict_calls_for_every_choice(client):
