@@ -14,6 +14,10 @@ target_link_libraries(grammar_bench PRIVATE qwick_chat qwick_engine CLI11::CLI11
 add_executable(scheduler_bench scheduler_bench.cc)
 target_link_libraries(scheduler_bench PRIVATE qwick_engine)
 
+add_executable(chat_bench chat_bench.cc)
+target_compile_options(chat_bench PRIVATE -O1)
+target_link_libraries(chat_bench PRIVATE qwick_chat qwick_engine)
+
 if(QWICK_CUDA)
   find_package(CUDAToolkit REQUIRED)
   add_library(kernel_trace MODULE kernel_trace.cc)

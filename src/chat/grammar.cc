@@ -39,10 +39,7 @@ std::string write_content(const OutputFormat& format) {
       for (const std::string& choice : format.choices) choices.add(tag::literal(choice));
       return tag::either(choices);
     }
-    case OutputFormat::Kind::kGrammar:
-      return fmt::format(R"({{"type":"grammar","syntax":"{}","grammar":{}}})",
-                         format.text.find("::=") != std::string::npos ? "ebnf" : "lark",
-                         quote_json(format.text));
+    case OutputFormat::Kind::kGrammar: return tag::grammar(format.text);
   }
   return "";
 }

@@ -72,21 +72,19 @@ void HermesCall::read_between_strings(char byte, std::vector<Piece>& pieces) {
 }
 
 CallStatus HermesCall::end(std::vector<Piece>& pieces) {
-  const jinja::Value call = try_parse(json_);
+  const jinja::Value call = arguments_begin_ != 0 ? check_json(json_) : try_parse(json_);
   if (call.get_dict() == nullptr || name_.empty()) return CallStatus::kBroken;
+  const jinja::Value* given = find_member(call, "arguments");
   std::string_view arguments = "{}";
   if (arguments_begin_ != 0) {
     const size_t begin = std::max(arguments_begin_, sent_end_);
     arguments = std::string_view(json_).substr(begin, arguments_end_ + 1 - begin);
-  } else if (const jinja::Value* given = find_member(call, "arguments")) {
+  } else if (given != nullptr && !given->is<jinja::None>()) {
     // Models that have seen OpenAI's form put the object in a string.
-    if (given->is<jinja::Text>()) arguments = given->as_text().view();
-    if (!given->is<jinja::Text>() && !given->is<jinja::None>()) return CallStatus::kBroken;
-    if (!arguments.starts_with('{') || arguments.find('\0') != arguments.npos ||
-        try_parse(arguments).get_dict() == nullptr) {
+    arguments = member_text(call, "arguments");
+    if (!arguments.starts_with('{') || check_json(arguments).get_dict() == nullptr)
       return CallStatus::kBroken;
-    }
-  } else if (call.get_dict()->entries().size() > 1) {
+  } else if (given == nullptr && call.get_dict()->entries().size() > 1) {
     return CallStatus::kBroken;  // the arguments are somewhere else, and must not be lost
   }
   if (sent_end_ == 0) pieces.push_back({Piece::Kind::kCallStart, name_});

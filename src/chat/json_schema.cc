@@ -5,6 +5,8 @@
 #include <charconv>
 #include <set>
 
+#include "base/error.h"
+
 namespace qwick {
 namespace {
 
@@ -57,17 +59,21 @@ void walk_combined(const Value& schema, const Value& root, Visit visit) {
   }
 }
 
-JsonTypes find_types(const Value& schema, const Value& root) {
-  JsonTypes types = member_is_true(schema, "nullable") ? JsonTypes{kJsonNull} : 0;
-  bool is_typed = false;
+ValueRule find_rule(const Value& schema, const Value& root) {
+  ValueRule rule{.types = 0};
   for (const Value* alternative : list_alternatives(schema, root)) {
     JsonTypes stated = stated_types(*alternative);
     if (stated == 0 && find_member(*alternative, "properties") != nullptr) stated = kJsonObject;
     if (stated == 0 && find_member(*alternative, "items") != nullptr) stated = kJsonArray;
-    is_typed = is_typed || stated != 0;
-    types |= stated;
+    rule.types |= stated;
+    rule.listed_strings.push_back(member_text(*alternative, "const"));
+    for (const Value& item : member_items(*alternative, "enum")) {
+      if (item.is<jinja::Text>()) rule.listed_strings.push_back(item.as_text().view());
+    }
   }
-  return is_typed ? types : kJsonAnything;
+  if (rule.types == 0) rule.types = kJsonAnything;
+  if (member_is_true(schema, "nullable")) rule.types |= kJsonNull;
+  return rule;
 }
 
 }  // namespace
@@ -147,7 +153,7 @@ std::vector<const Value*> list_alternatives(const Value& schema, const Value& ro
   return alternatives;
 }
 
-JsonTypes find_property_types(const Value& root, std::string_view name) {
+ValueRule find_property_rule(const Value& root, std::string_view name) {
   std::vector<Value> declared;
   std::vector<Value> others;
   walk_combined(root, root, [&](const Value& next) {
@@ -159,10 +165,23 @@ JsonTypes find_property_types(const Value& root, std::string_view name) {
     return true;
   });
   if (declared.empty()) declared = std::move(others);
-  if (declared.size() <= 1) return declared.empty() ? kJsonString : find_types(declared[0], root);
+  if (declared.size() <= 1) return declared.empty() ? ValueRule() : find_rule(declared[0], root);
   jinja::Dict any;
   any.set("anyOf", Value::list(std::move(declared)));
-  return find_types(std::move(any), root);
+  return find_rule(std::move(any), root);
+}
+
+Value check_json(std::string_view json) {
+  std::string text(json);
+  for (size_t i = text.find('\\'); i < text.size(); i = text.find('\\', i + 2)) {
+    if (text.compare(i + 1, 2, "ud") == 0 || text.compare(i + 1, 2, "uD") == 0) text[i + 2] = 'e';
+  }
+  try {
+    // The JSON library takes a zero byte for the end of its input.
+    return text.find('\0') == text.npos ? jinja::parse_json(text) : Value();
+  } catch (const Error&) {
+    return {};
+  }
 }
 
 void append_json_escaped(std::string& json, std::string_view text) {

@@ -43,8 +43,17 @@ JsonTypes stated_types(const jinja::Value& schema);
 // The schemas that say what a value may be, reached through $ref, anyOf, oneOf and allOf.
 std::vector<const jinja::Value*> list_alternatives(const jinja::Value& schema, const jinja::Value& root);
 
+struct ValueRule {
+  JsonTypes types = kJsonString;
+  std::vector<std::string_view> listed_strings;  // by an enum, which makes "1" or "None" a string after all
+};
+
 // What a property of the object that `root` describes may be. One that it does not declare is a string.
-JsonTypes find_property_types(const jinja::Value& root, std::string_view name);
+ValueRule find_property_rule(const jinja::Value& root, std::string_view name);
+
+// The value of a model's JSON text; undefined if that is malformed. Escaped surrogates, which need not pair
+// up, are read as other characters.
+jinja::Value check_json(std::string_view json);
 
 // Appends `text` as it stands between the quotes of a JSON string. It may be part of a character.
 void append_json_escaped(std::string& json, std::string_view text);

@@ -407,11 +407,17 @@ std::string narrow_pattern(std::string_view pattern, std::string_view excluded) 
   bool is_in_class = false;
   for (size_t i = 0; i < pattern.size(); ++i) {
     const std::string_view rest = pattern.substr(i);
-    if (rest[0] == '\\') {
+    if (!is_in_class && rest.starts_with(R"([\s\S])")) {
+      result += fmt::format("[^{}]", excluded);
+      i += 5;
+    } else if (!is_in_class &&
+               (rest.starts_with("\\S") || rest.starts_with("\\W") || rest.starts_with("\\D"))) {
+      result += fmt::format("[^{}\\{}]", excluded, static_cast<char>(std::tolower(pattern[++i])));
+    } else if (rest[0] == '\\') {
       result += rest.substr(0, 2);
       ++i;
     } else if (!is_in_class && rest[0] == '.') {
-      result += fmt::format("[^{}]", excluded);
+      result += fmt::format("[^{}\\n\\r]", excluded);
     } else if (!is_in_class && rest.starts_with("[^")) {
       result += fmt::format("[^{}{}", excluded, rest.starts_with("[^-") ? "\\" : "");
       is_in_class = true;

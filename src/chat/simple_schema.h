@@ -23,7 +23,7 @@ struct SchemaRules {
 // a single type with its keywords; the outermost has the $defs. Throws InvalidRequest.
 jinja::Value simplify_schema(const jinja::Value& schema, const jinja::Value& root, const SchemaRules& rules);
 
-// Takes `excluded`, the inside of a character class, out of each dot and negated class of a regular
+// Takes `excluded`, the inside of a character class, out of each wildcard and negated class of a regular
 // expression.
 std::string narrow_pattern(std::string_view pattern, std::string_view excluded);
 

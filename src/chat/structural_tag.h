@@ -54,6 +54,12 @@ inline std::string regex(std::string_view pattern) {
   return fmt::format(R"({{"type":"regex","pattern":{}}})", quote_json(pattern));
 }
 
+// In EBNF, or else in Lark.
+inline std::string grammar(std::string_view text) {
+  return fmt::format(R"({{"type":"grammar","syntax":"{}","grammar":{}}})",
+                     text.find("::=") != text.npos ? "ebnf" : "lark", quote_json(text));
+}
+
 // With -1 there is no most.
 inline std::string repeat(const std::string& format, int least, int most) {
   return fmt::format(R"({{"type":"repeat","min":{},"max":{},"content":{}}})", least, most, format);

@@ -4,8 +4,6 @@
 #include <optional>
 #include <utility>
 
-#include "base/error.h"
-
 namespace qwick {
 namespace {
 
@@ -28,7 +26,9 @@ JsonTypes types_starting(char byte) {
 }
 
 // The JSON is the model's own text, so that a number keeps every digit.
-std::optional<std::string_view> convert(std::string_view value, JsonTypes types) {
+std::optional<std::string_view> convert(std::string_view value, const ValueRule& rule) {
+  if (std::ranges::find(rule.listed_strings, value) != rule.listed_strings.end()) return std::nullopt;
+  const JsonTypes types = rule.types;
   const bool may_be_string = (types & kJsonString) != 0;
   std::string_view text = value;
   take_blanks(text);
@@ -36,18 +36,12 @@ std::optional<std::string_view> convert(std::string_view value, JsonTypes types)
   for (const Word& word : kWords) {
     if ((types & word.type) != 0 && (may_be_string ? value : text) == word.text) return word.json;
   }
-  // The JSON library takes a zero byte for the end of its input.
-  if (text.empty() || (types & types_starting(text[0])) == 0 || text.find('\0') != text.npos)
-    return std::nullopt;
-  try {
-    const jinja::Value parsed = jinja::parse_json(text);
-    const double* number = parsed.get<double>();
-    const bool is_whole = !may_be_string && number != nullptr && *number == std::trunc(*number);
-    if ((types & (is_whole ? kJsonNumber : type_of(parsed))) != 0) return text;
-  } catch (const Error&) {
-    return std::nullopt;
-  }
-  return std::nullopt;
+  if (text.empty() || (types & types_starting(text[0])) == 0) return std::nullopt;
+  const jinja::Value parsed = check_json(text);
+  if (parsed.is<jinja::Undefined>()) return std::nullopt;
+  const auto* number = parsed.get<double>();
+  const bool is_whole = !may_be_string && number != nullptr && *number == std::trunc(*number);
+  return (types & (is_whole ? kJsonNumber : type_of(parsed))) != 0 ? std::optional(text) : std::nullopt;
 }
 
 }  // namespace
@@ -68,7 +62,7 @@ void ValueWriter::push(std::string_view text, std::string& json) {
 
 void ValueWriter::finish(std::string& json) {
   if (held_.ends_with('\n')) held_.pop_back();
-  if (const auto converted = is_string_ ? std::nullopt : convert(held_, types_)) {
+  if (const auto converted = is_string_ ? std::nullopt : convert(held_, rule_)) {
     json += *converted;
     return;
   }
@@ -78,12 +72,12 @@ void ValueWriter::finish(std::string& json) {
 }
 
 bool ValueWriter::may_convert() {
-  if (types_ == kJsonString) return false;
+  if (rule_.types == kJsonString) return false;
   num_leading_blanks_ = std::min(held_.find_first_not_of(kBlanks, num_leading_blanks_), held_.size());
   const std::string_view text = std::string_view(held_).substr(num_leading_blanks_);
-  if (text.empty() || (types_ & types_starting(text[0])) != 0) return true;
+  if (text.empty() || (rule_.types & types_starting(text[0])) != 0) return true;
   return std::ranges::any_of(kWords, [&](const Word& word) {
-    return (types_ & word.type) != 0 && word.text.starts_with(text.substr(0, word.text.size()));
+    return (rule_.types & word.type) != 0 && word.text.starts_with(text.substr(0, word.text.size()));
   });
 }
 
@@ -123,7 +117,9 @@ XmlCall::Step XmlCall::read_name(std::string_view& rest, std::string& json) {
     return is_wrapped_ || tools_->find(name) != nullptr ? Step::kMoved : Step::kBroken;
   }
   const Tool* tool = tools_->find(name_);
-  value_ = ValueWriter(tool != nullptr ? find_property_types(tool->parameters, name) : kJsonString);
+  ValueRule rule = tool != nullptr ? find_property_rule(tool->parameters, name) : ValueRule();
+  is_json_ = tool != nullptr && tool->is_strict && (rule.types & kJsonString) == 0;
+  value_ = ValueWriter(std::move(rule));
   json += quote_json(name) + ": ";
   place_ = Place::kValue;
   return Step::kMoved;
@@ -131,9 +127,19 @@ XmlCall::Step XmlCall::read_name(std::string_view& rest, std::string& json) {
 
 XmlCall::Step XmlCall::read_value(std::string_view& rest, std::string& json) {
   const size_t end = rest.find(kParameterCloser);
-  value_.push(take(rest, end != rest.npos ? end : rest.size() - measure_partial_tag(rest, kParameterCloser)),
-              json);
+  const std::string_view text =
+      take(rest, end != rest.npos ? end : rest.size() - measure_partial_tag(rest, kParameterCloser));
+  value_.push(text, json);
+  for (const char byte : is_json_ ? text : "") {
+    if (std::exchange(is_escaped_, false)) continue;
+    is_escaped_ = byte == '\\';
+    is_in_quotes_ = is_in_quotes_ != (byte == '"');
+  }
   if (!take_tag(rest, kParameterCloser)) return Step::kWaits;
+  if (is_in_quotes_) {
+    value_.push(kParameterCloser, json);
+    return Step::kMoved;
+  }
   closer_ = kParameterCloser;
   place_ = Place::kAfterCloser;
   return Step::kMoved;

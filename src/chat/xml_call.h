@@ -9,7 +9,7 @@ namespace qwick {
 // Turns one bare value into JSON of a type that its schema allows, or else into a string.
 class ValueWriter {
  public:
-  explicit ValueWriter(JsonTypes types = kJsonString) : types_(types) {}
+  explicit ValueWriter(ValueRule rule = {}) : rule_(std::move(rule)) {}
 
   // A string goes out as it comes; whatever may prove to be something else waits for `finish`.
   void push(std::string_view text, std::string& json);
@@ -18,7 +18,7 @@ class ValueWriter {
  private:
   bool may_convert();
 
-  JsonTypes types_;
+  ValueRule rule_;
   bool has_begun_ = false;
   bool is_string_ = false;  // its opening quote has gone out
   std::string held_;
@@ -48,6 +48,10 @@ class XmlCall {
   Place place_;
   std::string name_;
   ValueWriter value_;
+  // A strict tool's array or object is sure to be JSON, and so a tag inside one of its strings is data.
+  bool is_json_ = false;
+  bool is_in_quotes_ = false;
+  bool is_escaped_ = false;
   std::string closer_;  // a </parameter> and the blanks after it, which may yet be part of the value
 };
 

@@ -31,15 +31,15 @@ std::string_view find_format_pattern(std::string_view format) {
   return found != kPatterns.end() ? found->second : std::string_view();
 }
 
-// Matches from the '<' of something that is none of three tags, up to the first byte that shows it.
-std::string write_other_tag_pattern() {
+// Matches from the '<' of something that is none of the tags, up to the first byte that shows it.
+std::string write_other_tag_pattern(std::initializer_list<std::string_view> tags) {
   std::map<std::string_view, std::string> next_bytes;
-  for (const std::string_view name : {kParameterOpener, kParameterCloser, kFunctionCloser}) {
+  for (const std::string_view name : tags) {
     for (size_t size = 1; size < name.size(); ++size) next_bytes[name.substr(0, size)] += name[size];
   }
   std::string pattern;
   for (const auto& [start, bytes] : next_bytes) pattern += fmt::format("|{}[^<{}]", start, bytes);
-  return pattern.substr(1);
+  return "<*(" + pattern.substr(1) + ")";
 }
 
 // Any text, and its closing tag. A </parameter> inside it has something other than a call's next tag after
@@ -47,28 +47,33 @@ std::string write_other_tag_pattern() {
 std::string write_free_value() {
   const std::string closers = fmt::format("({}*{})*", kBlank, kParameterCloser);
   const std::string more =
-      fmt::format(R"({}{}*([^< \t\n\x0b\x0c\r]|{}))", closers, kBlank, write_other_tag_pattern());
+      fmt::format(R"({}{}*([^< \t\n\x0b\x0c\r]|{}))", closers, kBlank,
+                  write_other_tag_pattern({kParameterOpener, kParameterCloser, kFunctionCloser}));
   return tag::sequence({tag::text_with({tag::rule(kParameterCloser, tag::regex(more))}),
                         tag::regex(fmt::format("{0}(\n?{0})*", kParameterCloser))});
 }
 
 // The closing tag cannot occur in it at all, since characters are counted up to there.
 std::string write_bounded_text(int64_t least, std::optional<int64_t> most) {
-  const auto text_after = [&](const std::string& start, int64_t size) {
-    const std::string rest =
-        tag::text_without({quote_json(kParameterCloser)}, most ? std::optional(*most - size) : std::nullopt);
-    return least == 0 ? rest : tag::sequence({tag::regex(fmt::format("{}{{{}}}", start, least)), rest});
-  };
-  tag::List options = {text_after("[^<]", least)};
-  if (least > 0 && (!most || *most >= 2 * least)) options.add(text_after("([^<]|<[^</])", 2 * least));
-  return tag::either(options);
+  // One automaton gives quick masks, but compiles in time that grows with `least`.
+  constexpr int kMostUnrolled = 32;
+  if (least > 0 && least <= kMostUnrolled) {
+    const std::string_view counted = !most || *most >= 2 * least ? "([^<]|<[^</])" : "[^<]";
+    const std::string pattern =
+        fmt::format("{}{{{}}}([^<]|{})*", counted, least, write_other_tag_pattern({kParameterCloser}));
+    return tag::grammar(fmt::format("root ::= text\ntext{} ::= Regex({})",
+                                    most ? fmt::format("[max_chars={}]", *most) : "", quote_json(pattern)));
+  }
+  const std::string rest =
+      tag::text_without({quote_json(kParameterCloser)}, most ? std::optional(*most - least) : std::nullopt);
+  return least == 0 ? rest : tag::sequence({tag::regex(fmt::format("[^<]{{{}}}", least)), rest});
 }
 
 // Empty if the string may be anything.
 std::string write_string(const Value& schema) {
-  // With no newline in it, a value cannot run on over the tags that follow.
+  // With no '<' in its wildcards, a value cannot run on over the tags that follow.
   if (find_member(schema, "pattern") != nullptr)
-    return tag::regex(narrow_pattern(member_text(schema, "pattern"), "\\n"));
+    return tag::regex(narrow_pattern(member_text(schema, "pattern"), "<"));
   if (const std::string_view pattern = find_format_pattern(member_text(schema, "format")); !pattern.empty())
     return tag::regex(pattern);
   const Value* least = find_member(schema, "minLength");

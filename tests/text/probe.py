@@ -21,9 +21,9 @@ class Refused(Exception):
 
 
 class Probe:
-    def __init__(self, folder=None):
-        program = ROOT / os.environ.get("QWICK_BUILD", "build") / "text_probe"
-        self.process = subprocess.Popen([program], stdin=subprocess.PIPE, stdout=subprocess.PIPE)
+    def __init__(self, folder=None, name="text_probe"):
+        program = ROOT / os.environ.get("QWICK_BUILD", "build") / name
+        self.process = subprocess.Popen([program], stdin=subprocess.PIPE, stdout=subprocess.PIPE, cwd=ROOT)
         if folder:
             self("load", folder=str(folder))
 
