@@ -5,6 +5,7 @@
 
 #include <algorithm>
 #include <chrono>
+#include <ctime>
 #include <numeric>
 #include <random>
 #include <thread>
@@ -16,11 +17,12 @@
 namespace qwick {
 namespace {
 
+// Of processor time, in all threads.
 template <typename Work>
 double milliseconds(Work work) {
-  const auto start = std::chrono::steady_clock::now();
+  const std::clock_t start = std::clock();
   work();
-  return std::chrono::duration<double, std::milli>(std::chrono::steady_clock::now() - start).count();
+  return 1000.0 * (std::clock() - start) / CLOCKS_PER_SEC;
 }
 
 double median(std::vector<double> values) {

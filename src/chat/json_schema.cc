@@ -172,9 +172,23 @@ ValueRule find_property_rule(const Value& root, std::string_view name) {
 }
 
 Value check_json(std::string_view json) {
-  std::string text(json);
-  for (size_t i = text.find('\\'); i < text.size(); i = text.find('\\', i + 2)) {
-    if (text.compare(i + 1, 2, "ud") == 0 || text.compare(i + 1, 2, "uD") == 0) text[i + 2] = 'e';
+  std::string text;
+  for (size_t i = 0; i < json.size();) {
+    const std::string_view rest = json.substr(i);
+    const size_t digits = std::min(rest.find_first_not_of("0123456789"), rest.size());
+    if (rest.starts_with("\\ud") || rest.starts_with("\\uD")) {
+      text += "\\u0";
+      i += 3;
+    } else if (digits > 2) {
+      const size_t mark = text.find_last_not_of("+-");
+      const bool is_exponent = mark != text.npos && (text[mark] == 'e' || text[mark] == 'E');
+      text += is_exponent ? "000" : rest.substr(0, std::min<size_t>(digits, 200));
+      i += digits;
+    } else {
+      const size_t size = rest[0] == '\\' ? 2 : 1;
+      text += rest.substr(0, size);
+      i += size;
+    }
   }
   try {
     // The JSON library takes a zero byte for the end of its input.

@@ -51,8 +51,8 @@ struct ValueRule {
 // What a property of the object that `root` describes may be. One that it does not declare is a string.
 ValueRule find_property_rule(const jinja::Value& root, std::string_view name);
 
-// The value of a model's JSON text; undefined if that is malformed. Escaped surrogates, which need not pair
-// up, are read as other characters.
+// The shape of a model's JSON text; undefined if that is malformed. What JSON allows but its library refuses,
+// a lone surrogate or a number beyond a double's range, is read as something else.
 jinja::Value check_json(std::string_view json);
 
 // Appends `text` as it stands between the quotes of a JSON string. It may be part of a character.

@@ -11,7 +11,7 @@ namespace {
 
 using jinja::Value;
 
-constexpr std::string_view kBlank = R"([ \t\n\x0b\x0c\r])";
+constexpr std::string_view kBlankClass = R"( \t\n\x0b\x0c\r)";
 
 // xgrammar's own formats come only inside quotes.
 std::string_view find_format_pattern(std::string_view format) {
@@ -31,42 +31,62 @@ std::string_view find_format_pattern(std::string_view format) {
   return found != kPatterns.end() ? found->second : std::string_view();
 }
 
-// Matches from the '<' of something that is none of the tags, up to the first byte that shows it.
-std::string write_other_tag_pattern(std::initializer_list<std::string_view> tags) {
-  std::map<std::string_view, std::string> next_bytes;
-  for (const std::string_view name : tags) {
-    for (size_t size = 1; size < name.size(); ++size) next_bytes[name.substr(0, size)] += name[size];
-  }
+// Matches starts of </parameter> that lead nowhere.
+std::string write_false_starts() {
   std::string pattern;
-  for (const auto& [start, bytes] : next_bytes) pattern += fmt::format("|{}[^<{}]", start, bytes);
-  return "<*(" + pattern.substr(1) + ")";
+  for (const char byte : kParameterCloser.substr(0, kParameterCloser.size() - 1)) pattern += {'(', byte};
+  for (size_t i = 2; i < kParameterCloser.size(); ++i) pattern += ")?";
+  return pattern + ")*";
+}
+
+// Matches from the '<' of something that is none of the tags, up to the first byte that shows it.
+std::string write_other_tag(std::span<const std::string_view> tags, size_t depth = 1) {
+  std::map<char, std::vector<std::string_view>> by_next_byte;
+  for (const std::string_view name : tags) by_next_byte[name[depth]].push_back(name);
+  std::string next_bytes;
+  std::string branches;
+  for (const auto& [byte, names] : by_next_byte) {
+    next_bytes += byte;
+    if (depth + 1 < names[0].size()) branches += "|" + write_other_tag(names, depth + 1);
+  }
+  return fmt::format("{}([^<{}]{})", tags[0][depth - 1], next_bytes, branches);
+}
+
+// Matches one step through a text that holds no </parameter>.
+std::string write_text_step() {
+  return "[^<]|" + write_false_starts() + write_other_tag({&kParameterCloser, 1});
+}
+
+// As one automaton, since masks are slow wherever a token can run from one of xgrammar's rules into the next.
+std::string write_automaton(const std::string& pattern, std::optional<int64_t> max_characters = {}) {
+  return tag::grammar(fmt::format("root ::= text\ntext{} ::= Regex({})",
+                                  max_characters ? fmt::format("[max_chars={}]", *max_characters) : "",
+                                  quote_json(pattern)));
 }
 
 // Any text, and its closing tag. A </parameter> inside it has something other than a call's next tag after
 // it.
 std::string write_free_value() {
-  const std::string closers = fmt::format("({}*{})*", kBlank, kParameterCloser);
-  const std::string more =
-      fmt::format(R"({}{}*([^< \t\n\x0b\x0c\r]|{}))", closers, kBlank,
-                  write_other_tag_pattern({kParameterOpener, kParameterCloser, kFunctionCloser}));
-  return tag::sequence({tag::text_with({tag::rule(kParameterCloser, tag::regex(more))}),
-                        tag::regex(fmt::format("{0}(\n?{0})*", kParameterCloser))});
+  constexpr std::string_view kTags[] = {kParameterOpener, kParameterCloser, kFunctionCloser};
+  const std::string inner_closer =
+      fmt::format("({0}[{1}]*)+([^<{1}]|{2})", kParameterCloser, kBlankClass, write_other_tag(kTags));
+  return write_automaton(
+      fmt::format("({0}|{1})*{2}(\\n?{2})*", write_text_step(), inner_closer, kParameterCloser));
 }
 
 // The closing tag cannot occur in it at all, since characters are counted up to there.
 std::string write_bounded_text(int64_t least, std::optional<int64_t> most) {
-  // One automaton gives quick masks, but compiles in time that grows with `least`.
+  if (least == 0) return tag::text_without({quote_json(kParameterCloser)}, most);
+  // An automaton compiles in time that grows with `least`.
   constexpr int kMostUnrolled = 32;
-  if (least > 0 && least <= kMostUnrolled) {
-    const std::string_view counted = !most || *most >= 2 * least ? "([^<]|<[^</])" : "[^<]";
-    const std::string pattern =
-        fmt::format("{}{{{}}}([^<]|{})*", counted, least, write_other_tag_pattern({kParameterCloser}));
-    return tag::grammar(fmt::format("root ::= text\ntext{} ::= Regex({})",
-                                    most ? fmt::format("[max_chars={}]", *most) : "", quote_json(pattern)));
+  if (least > kMostUnrolled) {
+    return tag::sequence({tag::regex(fmt::format("[^<]{{{}}}", least)),
+                          write_bounded_text(0, most ? std::optional(*most - least) : std::nullopt)});
   }
-  const std::string rest =
-      tag::text_without({quote_json(kParameterCloser)}, most ? std::optional(*most - least) : std::nullopt);
-  return least == 0 ? rest : tag::sequence({tag::regex(fmt::format("[^<]{{{}}}", least)), rest});
+  const std::string_view counted = !most || *most >= 2 * least ? "([^<]|<[^</])" : "[^<]";
+  // xgrammar lets the text outgrow its limit unless it can end there, so it may end in part of the tag.
+  return write_automaton(
+      fmt::format("{}{{{}}}({})*{}", counted, least, write_text_step(), write_false_starts()), most);
 }
 
 // Empty if the string may be anything.
