@@ -34,6 +34,63 @@ TEST(ChatTemplate, RefusesMalformedText) {
   }
 }
 
+// A schema of the right keywords with values of any shape.
+std::string make_wild_schema(std::mt19937& random, int depth) {
+  constexpr const char* kKeys[] = {"type",
+                                   "$ref",
+                                   "anyOf",
+                                   "oneOf",
+                                   "allOf",
+                                   "enum",
+                                   "const",
+                                   "properties",
+                                   "required",
+                                   "items",
+                                   "prefixItems",
+                                   "additionalProperties",
+                                   "propertyNames",
+                                   "pattern",
+                                   "format",
+                                   "minLength",
+                                   "maxLength",
+                                   "multipleOf",
+                                   "a"};
+  constexpr const char* kLeaves[] = {
+      R"("string")",    R"("object")", R"("integer")", R"("a")", R"("#")", R"("#/properties/a")",
+      R"("#/anyOf/0")", R"("[^\\")",   "-1",           "3",      "1e30",   "true",
+      "false",          "null"};
+  const size_t shape = depth == 0 ? 3 : random() % (depth > 3 ? 1 : 4);
+  if (shape == 0) return kLeaves[random() % std::size(kLeaves)];
+  std::string inside;
+  for (size_t count = random() % 4; count > 0; --count) {
+    if (shape > 1) inside += quote_json(kKeys[random() % std::size(kKeys)]) + ":";
+    inside += make_wild_schema(random, depth + 1) + (count > 1 ? "," : "");
+  }
+  return shape > 1 ? "{" + inside + "}" : "[" + inside + "]";
+}
+
+TEST(ChatTemplate, AnySchemaGivesAGrammarOrARefusal) {
+  const ChatTemplate chats[] = {load_template("Qwen3.6-27B"), load_template("Qwen3-0.6B")};
+  std::mt19937 random(1);
+  int num_refused = 0;
+  for (int trial = 0; trial < 6000; ++trial) {
+    const std::string schema = fmt::format(R"({{"properties": {{"a": {}}}}})", make_wild_schema(random, 0));
+    const auto render = [&](bool is_strict) {
+      const std::string tool =
+          fmt::format(R"({{"name": "f", "strict": {}, "parameters": {}}})", is_strict, schema);
+      return chats[trial % 2].render({.messages = {{.text = "Q"}}, .tools = {tool}});
+    };
+    parse({.rules = render(false).rules}, {"<function=f><parameter=a>1</parameter></function>"});
+    try {
+      const std::string grammar = render(true).grammar;
+      EXPECT_FALSE(check_json(grammar).is<jinja::Undefined>()) << schema;
+    } catch (const InvalidRequest&) {
+      ++num_refused;
+    }
+  }
+  EXPECT_THAT(num_refused, testing::AllOf(testing::Gt(1000), testing::Lt(5000)));
+}
+
 class RandomCalls {
  public:
   static constexpr const char* kTool = R"({"type": "function", "function": {"name": "a.b-c", "parameters": {

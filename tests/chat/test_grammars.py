@@ -69,7 +69,8 @@ def tool(parameters=None, name="f", strict=False):
 
 def write_call(form, arguments, name="f"):
     if form == "hermes":
-        return f"<tool_call>\n{json.dumps({'name': name, 'arguments': arguments}, ensure_ascii=False)}\n</tool_call>"
+        call = json.dumps({"name": name, "arguments": arguments}, ensure_ascii=False)
+        return f"<tool_call>\n{call}\n</tool_call>"
     values = {key: value if isinstance(value, str) else json.dumps(value) for key, value in arguments.items()}
     body = "".join(f"<parameter={key}>\n{value}\n</parameter>\n" for key, value in values.items())
     return f"<tool_call>\n<function={name}>\n{body}</function>\n</tool_call>"
