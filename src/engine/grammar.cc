@@ -5,10 +5,11 @@
 #include <xgrammar/xgrammar.h>
 
 #include <algorithm>
-#include <condition_variable>
+#include <atomic>
 #include <deque>
 #include <list>
 #include <mutex>
+#include <shared_mutex>
 #include <thread>
 #include <unordered_map>
 
@@ -64,15 +65,16 @@ std::string explain(std::string_view message) {
 
 bool is_ready(const Grammar& grammar) { return grammar.is_ready; }
 
-class GrammarCompiler::State {
+// Its threads share it, and may outlive the compiler, since xgrammar cannot be interrupted.
+class GrammarCompiler::State : public std::enable_shared_from_this<State> {
  public:
   State(Tokenizer tokenizer, std::vector<TokenId> end_tokens, int vocab_size, std::function<void()> on_ready,
         size_t max_cached_bytes)
       : tokenizer_(std::move(tokenizer)),
         end_tokens_(std::move(end_tokens)),
         vocab_size_(vocab_size),
-        on_ready_(std::move(on_ready)),
-        max_cached_bytes_(max_cached_bytes) {}
+        max_cached_bytes_(max_cached_bytes),
+        on_ready_(std::move(on_ready)) {}
 
   std::shared_ptr<const Grammar> read(const std::string& text) {
     if (text.size() > kMaxGrammarTextBytes) {
@@ -90,13 +92,25 @@ class GrammarCompiler::State {
     const auto grammar = std::make_shared<Grammar>(text);
     std::erase_if(tasks_, [](const Task& task) { return task.grammar.expired(); });
     tasks_.push_back({grammar, std::move(parsed)});
-    wake_.notify_one();
+    if (num_threads_ < kCompilationsAtOnce) {
+      std::thread([self = shared_from_this()] { self->work(); }).detach();
+      ++num_threads_;
+    }
     return grammar;
   }
 
   size_t cached_bytes() const {
     const std::lock_guard lock(mutex_);
     return cached_bytes_;
+  }
+
+  void stop() {
+    {
+      const std::lock_guard lock(mutex_);
+      tasks_.clear();
+    }
+    const std::lock_guard lock(callback_mutex_);
+    on_ready_ = nullptr;
   }
 
  private:
@@ -118,9 +132,6 @@ class GrammarCompiler::State {
     vocabulary_.emplace(texts, xgrammar::VocabType::RAW, vocab_size_, end_tokens_);
     compiler_.emplace(*vocabulary_, std::clamp(usable_cores() / 2, 1, kMostThreadsEach), true,
                       kRuleCacheBytes);
-    while (std::ssize(threads_) < kCompilationsAtOnce) {
-      threads_.emplace_back([this](const std::stop_token& stop) { work(stop); });
-    }
   }
 
   xgrammar::Grammar parse(const std::string& text) const try {
@@ -146,10 +157,10 @@ class GrammarCompiler::State {
     return nullptr;
   }
 
-  void work(const std::stop_token& stop) {
+  void work() {
     std::ignore = nice(kNiceness);  // on Linux, of this thread and those that it starts
     std::unique_lock lock(mutex_);
-    while (wake_.wait(lock, stop, [&] { return !tasks_.empty(); }) && !stop.stop_requested()) {
+    while (!tasks_.empty()) {
       const Task task = std::move(tasks_.front());
       tasks_.pop_front();
       const std::shared_ptr<Grammar> grammar = task.grammar.lock();
@@ -162,9 +173,10 @@ class GrammarCompiler::State {
       if (grammar->compiled) keep({grammar, bytes + grammar->text.size()});
       grammar->is_ready = true;
       lock.unlock();
-      on_ready_();
+      if (const std::shared_lock callback_lock(callback_mutex_); on_ready_) on_ready_();
       lock.lock();
     }
+    --num_threads_;
   }
 
   // Returns the result's size.
@@ -188,30 +200,30 @@ class GrammarCompiler::State {
   const Tokenizer tokenizer_;
   const std::vector<TokenId> end_tokens_;
   const int vocab_size_;
-  const std::function<void()> on_ready_;
   const size_t max_cached_bytes_;
+
+  std::shared_mutex callback_mutex_;
+  std::function<void()> on_ready_;
 
   std::once_flag has_started_;
   std::optional<xgrammar::TokenizerInfo> vocabulary_;
   std::optional<xgrammar::GrammarCompiler> compiler_;
 
-  mutable std::mutex mutex_;  // guards the members below, but for the threads
-  std::condition_variable_any wake_;
+  mutable std::mutex mutex_;  // guards the members below
+  int num_threads_ = 0;
   std::deque<Task> tasks_;
   std::vector<std::shared_ptr<const Grammar>> running_;
   std::list<Cached> cache_;  // the last used first
   std::unordered_map<std::string_view, std::list<Cached>::iterator> places_;
   size_t cached_bytes_ = 0;
-
-  std::vector<std::jthread> threads_;
 };
 
 GrammarCompiler::GrammarCompiler(const Tokenizer& tokenizer, std::vector<TokenId> end_tokens, int vocab_size,
                                  std::function<void()> on_ready, size_t max_cached_bytes)
-    : state_(std::make_unique<State>(tokenizer, std::move(end_tokens), vocab_size, std::move(on_ready),
+    : state_(std::make_shared<State>(tokenizer, std::move(end_tokens), vocab_size, std::move(on_ready),
                                      max_cached_bytes)) {}
 
-GrammarCompiler::~GrammarCompiler() = default;
+GrammarCompiler::~GrammarCompiler() { state_->stop(); }
 
 std::shared_ptr<const Grammar> GrammarCompiler::read(const std::string& text) { return state_->read(text); }
 

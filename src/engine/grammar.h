@@ -35,8 +35,10 @@ class GrammarCompiler {
   // called on a compiler's thread whenever a grammar has become ready.
   GrammarCompiler(const Tokenizer& tokenizer, std::vector<TokenId> end_tokens, int vocab_size,
                   std::function<void()> on_ready, size_t max_cached_bytes = kGrammarCacheBytes);
-  // Waits for the compilations that have begun.
+  // Does not wait for compilations, but `on_ready` is called no more.
   ~GrammarCompiler();
+  GrammarCompiler(const GrammarCompiler&) = delete;
+  GrammarCompiler& operator=(const GrammarCompiler&) = delete;
 
   // Parses the JSON of one of xgrammar's structural tags, and leaves the slow part, which walks the
   // vocabulary, to the background. Throws InvalidRequest.
@@ -46,7 +48,7 @@ class GrammarCompiler {
 
  private:
   class State;
-  std::unique_ptr<State> state_;
+  std::shared_ptr<State> state_;
 };
 
 // A place in a grammar.

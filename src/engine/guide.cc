@@ -14,8 +14,9 @@ constexpr std::array<std::string_view, 2> kCallEnds = {"</tool_call>", "</functi
 constexpr size_t kTailBytes = 12;
 
 // Every reply in the batch waits for a mask. Usual ones take microseconds, but a very ambiguous grammar's
-// grow without bound.
-constexpr double kMaxMaskSeconds = 0.5;
+// grow without bound. So a reply fails once its masks have run this far over their allowance.
+constexpr double kAllowedMaskSeconds = 0.02;
+constexpr double kMaxOverrunSeconds = 2;
 
 double thread_seconds() {
   timespec time{};
@@ -130,7 +131,8 @@ bool Guide::fill_mask(const Place& place, std::span<uint32_t> mask) {
   if (grammar_ != nullptr) {
     const double start = thread_seconds();
     cursor().fill_mask(mask);
-    if (thread_seconds() - start > kMaxMaskSeconds) throw Error("The grammar is too ambiguous to follow.");
+    overrun_seconds_ = std::max(0.0, overrun_seconds_ + thread_seconds() - start - kAllowedMaskSeconds);
+    if (overrun_seconds_ > kMaxOverrunSeconds) throw Error("The grammar is too ambiguous to follow.");
     if (!allows_any(mask)) return false;
   } else {
     std::ranges::fill(mask, ~uint32_t{0});

@@ -63,6 +63,7 @@ class Guide {
   TokenId newline_ = 0;
   const Grammar* grammar_;
   std::optional<GrammarCursor> cursor_;
+  double overrun_seconds_ = 0;
   Place place_;
 };
 

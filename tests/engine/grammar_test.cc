@@ -350,6 +350,20 @@ TEST_F(Tiny, StringsOfBoundedLengthAreValidAndMayHoldEscapes) {
   }
 }
 
+TEST_F(Tiny, AGrammarWhoseMasksGrowWithoutBoundIsGivenUp) {
+  const Request request{
+      .grammar = compile(tag_of({{"type", "grammar"}, {"grammar", "root ::= root root | [a-z ]"}}))};
+  Guide guide(request, tokenizer_, vocabulary_.end_tokens, vocab_size_);
+  const auto follow = [&] {
+    for (int i = 0; i < 1000; ++i) {
+      TokenMasks masks;
+      guide.add_masks({}, 0, masks);
+      guide.take(token(" the"));
+    }
+  };
+  EXPECT_THAT(follow, testing::ThrowsMessage<Error>(HasSubstr("too ambiguous")));
+}
+
 TEST_F(Tiny, BadGrammarsAreInvalidRequests) {
   const auto ebnf = [](const char* text) { return tag_of({{"type", "grammar"}, {"grammar", text}}); };
   const auto schema = [](const char* text) {
