@@ -44,6 +44,14 @@ constexpr uint32_t narrow(float magnitude) {
   return (rounded - ((127U - kBias) << 23)) >> kDropped;
 }
 
+// Takes the sign from its bit, since no comparison tells -0 from 0.
+template <int kMantissaBits, int kBias>
+constexpr uint32_t narrow_signed(float value, float largest, uint32_t sign_bit) {
+  const auto bits = std::bit_cast<uint32_t>(value);
+  const auto magnitude = std::bit_cast<float>(bits & 0x7fffffff);
+  return narrow<kMantissaBits, kBias>(magnitude < largest ? magnitude : largest) | (bits >> 31) * sign_bit;
+}
+
 }  // namespace detail
 
 constexpr float bf16_to_float(uint16_t bits) { return std::bit_cast<float>(uint32_t{bits} << 16); }
@@ -62,10 +70,7 @@ constexpr float f16_to_float(uint16_t bits) {
 }
 
 // Saturates, where IEEE would give an infinity.
-constexpr uint16_t float_to_f16(float value) {
-  const float magnitude = value < 0 ? -value : value;
-  return detail::narrow<10, 15>(magnitude < 65504.F ? magnitude : 65504.F) | (value < 0 ? 0x8000 : 0);
-}
+constexpr uint16_t float_to_f16(float value) { return detail::narrow_signed<10, 15>(value, 65504.F, 0x8000); }
 
 // FP8 is E4M3 with no infinities: 0x7f is NaN.
 constexpr float kFp8Max = 448.F;
@@ -77,10 +82,7 @@ constexpr float fp8_to_float(uint8_t bits) {
 }
 
 // Saturates.
-constexpr uint8_t float_to_fp8(float value) {
-  const float magnitude = value < 0 ? -value : value;
-  return detail::narrow<3, 7>(magnitude < kFp8Max ? magnitude : kFp8Max) | (value < 0 ? 0x80 : 0);
-}
+constexpr uint8_t float_to_fp8(float value) { return detail::narrow_signed<3, 7>(value, kFp8Max, 0x80); }
 
 // Random bits from a counter (SplitMix64), so that any thread on any device draws the same ones.
 constexpr uint64_t random_bits(uint64_t seed, uint64_t counter) {

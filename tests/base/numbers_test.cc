@@ -20,11 +20,13 @@ TEST(Numbers, KnownValues) {
   EXPECT_TRUE(std::isnan(bf16_to_float(float_to_bf16(std::bit_cast<float>(0x7fffffffU)))));
 }
 
-// Each value comes back, and the point half way to the next goes to the even one of the two.
+// Each value comes back, with either sign, and the point half way to the next goes to the even one of the
+// two.
 template <typename Widen, typename Narrow>
 void expect_ties_to_even(Widen widen, Narrow narrow, int largest) {
   for (int bits = 0; bits < largest; ++bits) {
     ASSERT_EQ(narrow(widen(bits)), bits);
+    ASSERT_EQ(narrow(-widen(bits)), bits | 1 << (8 * sizeof(narrow(0)) - 1));
     ASSERT_EQ(narrow(widen(bits) / 2 + widen(bits + 1) / 2), bits + bits % 2);
   }
 }
