@@ -65,7 +65,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("urls", nargs="+", metavar="URL", help="a server, without /v1")
     parser.add_argument("--characters", type=int, nargs="+", default=[5000, 20000, 50000], help="of a text")
-    parser.add_argument("--texts", type=int, default=30, help="of each length, with three codes each")
+    parser.add_argument("--texts", type=int, default=20, help="of each length, with three codes each")
     arguments = parser.parse_args()
     for num_characters in arguments.characters:
         for url in arguments.urls:
