@@ -256,8 +256,9 @@ TEST(ReplyParser, HoldsAMegabyteWithoutReadingItAgain) {
   for (const ThinkBlock start : {kOpen, kClosed}) {
     Reading reading = with_tool(R"({"type": "array"})");
     reading.start = start;
-    const std::string text = "<tool_call>" + blanks + "<function=f><parameter=a>" + blanks + "[" + blanks +
-                             "]</parameter>" + blanks + "</function>" + blanks + "</tool_call>" + blanks;
+    const std::string text = fmt::format(
+        "<tool_call>{0}<function=f><parameter=a>{0}[{0}]</parameter>{0}</function>{0}</tool_call>{0}",
+        blanks);
     std::vector<std::string_view> parts;
     for (size_t i = 0; i < text.size(); i += 8) parts.push_back(std::string_view(text).substr(i, 8));
     EXPECT_EQ(parse(reading, parts).calls.at(0).second.size(), blanks.size() + 9);
