@@ -2,6 +2,7 @@
 
 #include <fmt/format.h>
 
+#include <charconv>
 #include <cmath>
 #include <nlohmann/json.hpp>
 #include <unordered_map>
@@ -84,6 +85,32 @@ class TreeBuilder final : public nlohmann::json_sax<Json> {
   size_t num_values_ = 0;
 };
 
+// The UTF-16 unit of the \u escape that starts `text`, or 0.
+uint16_t escaped_unit(std::string_view text) {
+  uint16_t unit = 0;
+  if (text.size() >= 6 && text.starts_with("\\u"))
+    std::from_chars(text.data() + 2, text.data() + 6, unit, 16);
+  return unit;
+}
+
+// A copy with U+FFFD for each half of a surrogate pair that stands alone; empty if there is none. An agent in
+// JavaScript makes one whenever it cuts a text inside an emoji, and sends it again on every later turn.
+std::string replace_lone_surrogates(std::string_view body) {
+  const auto is_low = [](uint16_t unit) { return (unit & 0xFC00) == 0xDC00; };
+  std::string copy;
+  for (size_t i = body.find('\\'); i != body.npos; i = body.find('\\', i + 2)) {
+    const uint16_t unit = escaped_unit(body.substr(i));
+    if ((unit & 0xF800) != 0xD800) continue;
+    if (!is_low(unit) && is_low(escaped_unit(body.substr(i + 6)))) {
+      i += 6;
+      continue;
+    }
+    if (copy.empty()) copy = body;
+    copy.replace(i + 2, 4, "fffd");
+  }
+  return copy;
+}
+
 }  // namespace
 
 Field::Field(const Json* value, const Field* parent, std::string_view key, std::optional<size_t> index)
@@ -94,7 +121,8 @@ Field::Field(const Json* value, const Field* parent, std::string_view key, std::
 
 Field Field::parse(std::string_view body) {
   TreeBuilder builder;
-  Json::sax_parse(body, &builder);
+  const std::string mended = replace_lone_surrogates(body);
+  Json::sax_parse(mended.empty() ? body : mended, &builder);
   auto document = std::make_shared<const Json>(builder.take_root());
   if (!document->is_object()) throw ApiError(400, "the request body must be a JSON object");
   Field root(document.get(), nullptr, {});

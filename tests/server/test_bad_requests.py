@@ -126,7 +126,7 @@ def test_the_client_raises_the_error(client):
         (b'{"prompt": "a"', "not valid JSON"),
         (b'{"prompt": "a"} b', "not valid JSON"),
         (b'{"prompt": "\xff"}', "UTF-8"),
-        (b'{"prompt": "\\ud83d"}', "surrogate"),
+        (b'{"prompt": "\\ud83', "not valid JSON"),
         (b'{"prompt": "a", "temperature": 1e999}', "overflow"),
         (b'["a"]', "must be a JSON object"),
         (b"[" * 100_000, "nested more than 128"),
@@ -143,6 +143,21 @@ def test_json_as_people_save_it(server):
     assert server.post("/tokenize", b'\xef\xbb\xbf{\r\n"prompt": "b"\r\n}\r\n') == expected
     assert server.post("/tokenize", b'{"prompt": "a", "prompt": "b"}') == expected
     assert server.post("/tokenize", {f"key{i}": i for i in range(300_000)} | {"prompt": "b"}) == expected
+
+
+@pytest.mark.parametrize(
+    ("text", "read_as"),
+    [
+        ("a\ud83d", "a\ufffd"),
+        ("\ude42\ude42b", "\ufffd\ufffdb"),
+        ("\ud83d🙂\ude42", "\ufffd🙂\ufffd"),
+        ("\\ud83d \\\ud83d\n", "\\ud83d \\\ufffd\n"),
+    ],
+    ids=ascii,
+)
+def test_a_text_that_was_cut_inside_a_surrogate_pair(server, text, read_as):
+    tokens = server.post("/tokenize", {"prompt": text})["tokens"]
+    assert server.post("/detokenize", {"tokens": tokens})["prompt"] == read_as
 
 
 def test_unknown_routes_and_methods(server):
