@@ -19,20 +19,38 @@ bool has_billing_part(const Field& content) {
          read_part(content.at(0)).starts_with("x-anthropic-billing-header:");
 }
 
+Message read_reply(const Field& field) {
+  Message reply{Role::kAssistant};
+  const Field content = field["content"];
+  if (!content.is_array()) reply.text = read_content(content);
+  for (size_t i = 0; content.is_array() && i < content.size(); ++i) {
+    // Clients that serve several vendors keep reasoning among the parts.
+    const Field part = content.at(i);
+    const std::string type = part.member_if_object("type").string_or("");
+    if (type == "thinking" || type == "reasoning") {
+      reply.reasoning += read_content(part[type] ? part[type] : part["text"]);
+    } else if (type != "redacted_thinking") {
+      reply.text += read_part(part);
+    }
+  }
+  for (const Field& reasoning : {field["reasoning"], field["reasoning_content"]}) {
+    if (reasoning && !reasoning.string().empty()) reply.reasoning = reasoning.string();
+  }
+  const Field calls = field["tool_calls"];
+  for (size_t i = 0; i < calls.size(); ++i) reply.tool_calls.push_back(read_tool_call(calls.at(i)));
+  return reply;
+}
+
 void add_message(const Field& field, bool is_newest_question, Conversation& conversation) {
   reject_unsupported(field, {"function_call", "audio", "images"});
   const Role role = read_role(field["role"]);
   const Field content = field["content"];
   if (role == Role::kSystem && has_billing_part(content))
     return add_instructions(role, content, conversation);
+  if (role == Role::kAssistant) return conversation.messages.push_back(read_reply(field));
   Message& message =
       conversation.messages.emplace_back(Message{role, read_content(content, is_newest_question)});
   if (role == Role::kTool) message.tool_call_id = field["tool_call_id"].string_or("");
-  if (role != Role::kAssistant) return;
-  message.reasoning = field["reasoning_content"].string_or("");
-  if (message.reasoning.empty()) message.reasoning = field["reasoning"].string_or("");
-  const Field calls = field["tool_calls"];
-  for (size_t i = 0; i < calls.size(); ++i) message.tool_calls.push_back(read_tool_call(calls.at(i)));
 }
 
 // As the client wrote it, since the template prints all of it.

@@ -62,6 +62,16 @@ std::string_view medium_of(std::string_view type) {
   return {};
 }
 
+// The text of a document or a search result, below what its block says about it.
+std::string describe_source(const Field& block, std::string_view body) {
+  std::string text;
+  for (const Field& field : {block["title"], block["source"], block["context"]}) {
+    if (field.is_string()) append_block(text, field.string());
+  }
+  append_block(text, body);
+  return text;
+}
+
 }  // namespace
 
 Conversation read_settings(const Field& body, const Field& format) {
@@ -133,6 +143,11 @@ std::string read_part(const Field& part, bool is_newest_question) {
   const std::string type = part["type"].string();
   if (type == "refusal") return part["refusal"].string();
   if (type == "text" || type.ends_with("_text")) return part["text"].string();
+  if (type == "search_result") return describe_source(part, read_blocks(part["content"]));
+  if (const Field source = part["source"]; type == "document") {
+    if (source["type"].string_or("") == "text") return describe_source(part, source["data"].string());
+    if (source["content"]) return describe_source(part, read_blocks(source["content"], is_newest_question));
+  }
   const std::string_view medium = medium_of(type);
   if (is_newest_question || medium.empty()) {
     part.reject(fmt::format(
@@ -146,6 +161,20 @@ std::string read_content(const Field& content, bool is_newest_question) {
   if (content && !content.is_array()) content.reject_type("a string or an array of parts");
   std::string text;
   for (size_t i = 0; i < content.size(); ++i) text += read_part(content.at(i), is_newest_question);
+  return text;
+}
+
+void append_block(std::string& text, std::string_view block) {
+  const auto is_blank = [](char byte) { return byte == ' ' || byte == '\n'; };
+  if (!text.empty() && !block.empty() && !is_blank(text.back()) && !is_blank(block.front())) text += '\n';
+  text += block;
+}
+
+std::string read_blocks(const Field& content, bool is_newest_question) {
+  if (!content.is_array()) return read_content(content);
+  std::string text;
+  for (size_t i = 0; i < content.size(); ++i)
+    append_block(text, read_part(content.at(i), is_newest_question));
   return text;
 }
 

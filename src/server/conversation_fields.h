@@ -27,6 +27,11 @@ size_t find_newest_question(const Field& messages);
 std::string read_part(const Field& part, bool is_newest_question = false);
 // A string, null, or parts, which are joined with nothing between them.
 std::string read_content(const Field& content, bool is_newest_question = false);
+
+// The blocks of Responses and Messages are texts of their own, such as the items that an MCP tool lists. A
+// newline keeps apart those that would run together.
+void append_block(std::string& text, std::string_view block);
+std::string read_blocks(const Field& content, bool is_newest_question = false);
 // Adds a message for each part, so that one that must not reach the prompt can be dropped.
 void add_instructions(Role role, const Field& content, Conversation& conversation);
 

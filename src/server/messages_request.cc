@@ -37,8 +37,8 @@ Message read_result(const Field& block) {
     const Field part = content.at(i);
     // A tool search answers with these. Every tool is in the prompt already, deferred or not.
     const bool is_reference = part.member_if_object("type").string_or("") == "tool_reference";
-    text += is_reference ? fmt::format("The tool {} is available.\n", part["tool_name"].string())
-                         : read_part(part);
+    append_block(text, is_reference ? fmt::format("The tool {} is available.\n", part["tool_name"].string())
+                                    : read_part(part));
   }
   return {.role = Role::kTool, .text = std::move(text), .tool_call_id = block["tool_use_id"].string_or("")};
 }
@@ -62,7 +62,7 @@ void add_user_turn(const Field& content, bool is_newest, std::vector<Message>& m
     if (has_results && text.starts_with("<system-reminder>")) {
       messages.back().text += "\n\n" + text;
     } else {
-      question += text;
+      append_block(question, text);
     }
   }
   if (!has_results || !question.empty()) messages.push_back({Role::kUser, std::move(question)});
@@ -80,6 +80,14 @@ void add_message(const Field& message, bool is_newest_question, Conversation& co
   } else {
     add_user_turn(content, is_newest_question, conversation.messages);
   }
+}
+
+// A last message of the assistant's is the start of the reply, so an empty one says nothing.
+void drop_empty_prefill(std::vector<Message>& messages) {
+  if (messages.empty()) return;
+  const Message& last = messages.back();
+  if (last.role == Role::kAssistant && last.text.empty() && last.reasoning.empty() && last.tool_calls.empty())
+    messages.pop_back();
 }
 
 void add_tool(const Field& tool, Conversation& conversation) {
@@ -103,6 +111,7 @@ Conversation read_messages_conversation(const Field& body) {
   const size_t newest_question = find_newest_question(messages);
   for (size_t i = 0; i < messages.size(); ++i)
     add_message(messages.at(i), i == newest_question, conversation);
+  drop_empty_prefill(conversation.messages);
 
   const Field tools = body["tools"];
   for (size_t i = 0; i < tools.size(); ++i) add_tool(tools.at(i), conversation);

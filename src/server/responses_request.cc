@@ -57,12 +57,13 @@ void add_item(const Field& item, bool is_newest_question, Conversation& conversa
     const Role role = read_role(item["role"]);
     if (role == Role::kSystem || role == Role::kDeveloper)
       return add_instructions(role, content, conversation);
-    messages.push_back({role, read_content(content, is_newest_question)});
+    messages.push_back(
+        {role, role == Role::kAssistant ? read_content(content) : read_blocks(content, is_newest_question)});
   } else if (type == "agent_message") {  // what one of Codex's agents tells another
-    messages.push_back({Role::kUser, read_content(content)});
+    messages.push_back({Role::kUser, read_blocks(content)});
   } else if (type == "reasoning") {
     std::string reasoning = read_content(content);
-    if (reasoning.empty()) reasoning = read_content(item["summary"]);
+    if (reasoning.empty()) reasoning = read_blocks(item["summary"]);
     if (!reasoning.empty()) messages.push_back({.role = Role::kAssistant, .reasoning = std::move(reasoning)});
   } else if (type == "function_call" || type == "custom_tool_call") {
     ToolCall call{item["call_id"].string_or(""), read_flat_name(item),
@@ -71,7 +72,7 @@ void add_item(const Field& item, bool is_newest_question, Conversation& conversa
     messages.push_back({.role = Role::kAssistant, .tool_calls = {std::move(call)}});
   } else if (type == "function_call_output" || type == "custom_tool_call_output") {
     messages.push_back({.role = Role::kTool,
-                        .text = read_content(item["output"]),
+                        .text = read_blocks(item["output"]),
                         .tool_call_id = item["call_id"].string_or("")});
   } else if (type == "item_reference") {
     item.reject("refers to a stored item, but nothing is stored: set 'store' to false and send whole items");

@@ -61,6 +61,9 @@ def test_every_form_of_past_reasoning_gives_one_prompt(prompt, assert_same_promp
     assert "<think>\nWhy not.\n</think>\n\nLooking.\n\n<tool_call>" in expected
     for fields in ({"reasoning": "Why not."}, {"content": "<think>\nWhy not.\n</think>\n\nLooking."}):
         assert prompt([LOOP[0], reply(**fields), result()]) == expected
+    for part in ({"type": "thinking", "thinking": "Why not."}, {"type": "reasoning", "text": "Why not."}):
+        parts = [part, {"type": "redacted_thinking", "data": "a"}, text_part("Looking.")]
+        assert prompt([LOOP[0], reply(content=parts), result()]) == expected
     body = to_responses({"messages": LOOP})
     assert [item.get("type") for item in body["input"][1:4]] == ["reasoning", None, "function_call"]
     assert_same_prompt(RESPONSES, body, LOOP)
@@ -112,6 +115,37 @@ def test_results_in_parts_with_errors_and_pictures(assert_same_prompt):
     body = to_responses({"messages": LOOP})
     body["input"][-1]["output"] = [{"type": "input_text", "text": "no "}, {"type": "input_image"}]
     assert_same_prompt(RESPONSES, body, [*LOOP[:2], result("no [image omitted]")])
+
+
+def test_blocks_do_not_run_together(assert_same_prompt):
+    blocks = [text_part(text) for text in ("12", "34\n", "56", "", "78")]
+    joined = "12\n34\n56\n78"
+    expected = [*user(joined), LOOP[1], result(joined)]
+    body = to_messages({"messages": LOOP})
+    body["messages"][0]["content"] = body["messages"][-1]["content"][0]["content"] = blocks
+    assert_same_prompt(MESSAGES, body, expected)
+    body = to_responses({"messages": LOOP})
+    body["input"][0]["content"] = body["input"][-1]["output"] = blocks
+    assert_same_prompt(RESPONSES, body, expected)
+
+
+def test_text_documents_and_search_results_are_read(assert_same_prompt):
+    body = to_messages({"messages": LOOP})
+    body["messages"][0]["content"] = [
+        {"type": "document", "title": "One", "source": {"type": "text", "data": "first"}},
+        {"type": "document", "source": {"type": "content", "content": [text_part("second")]}},
+    ]
+    found = {"type": "search_result", "title": "Two", "source": "b.txt", "content": [text_part("third")]}
+    scan = {"type": "document", "source": {"type": "base64", "data": "AA=="}}
+    body["messages"][-1]["content"][0]["content"] = [found, scan]
+    expected = [*user("One\nfirst\nsecond"), LOOP[1], result("Two\nb.txt\nthird\n[document omitted]")]
+    assert_same_prompt(MESSAGES, body, expected)
+
+
+def test_an_empty_prefill_is_no_message(assert_same_prompt):
+    assert_same_prompt(
+        MESSAGES, {"messages": [*user("Hi"), {"role": "assistant", "content": ""}]}, user("Hi")
+    )
 
 
 def test_past_arguments(prompt):
