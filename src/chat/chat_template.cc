@@ -148,6 +148,12 @@ void set_reply_rules(const Conversation& conversation, const std::shared_ptr<con
                   .format_newlines = prompt.thinks ? kAfterThinking.size() : 0};
 }
 
+// Some agents wrap results themselves and send them as the user's, which Qwen's templates allow for.
+bool is_question(const Message& message) {
+  return message.role == Role::kUser &&
+         !jinja::strip_space(message.text, jinja::Sides::kLeft).starts_with("<tool_response>");
+}
+
 // The setting is one template, or a list of named ones.
 std::string_view choose_source(const Value& setting) {
   if (setting.get_list() == nullptr) return setting.as_text().view();
@@ -221,8 +227,7 @@ Prompt ChatTemplate::render(const Conversation& conversation) const {
     text = parts_->render(messages, variables);
   } catch (const InvalidRequest&) {
     // Agents trim their history, and Qwen3.5's templates insist on a question: give those an empty one.
-    if (std::ranges::any_of(messages, [](const Message& message) { return message.role == Role::kUser; }))
-      throw;
+    if (std::ranges::any_of(messages, is_question)) throw;
     const bool has_system = !messages.empty() && messages[0].role == Role::kSystem;
     messages.insert(messages.begin() + (has_system ? 1 : 0), Message{Role::kUser});
     text = parts_->render(messages, variables);

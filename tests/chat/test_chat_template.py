@@ -170,6 +170,8 @@ def test_results_take_the_order_of_their_calls(probe):
 def test_a_history_with_no_user_turn(probe):
     system = say("system", "S")
     assert render(probe, system) == render(probe, system, say("user"))
+    result = say("user", "<tool_response>\nR\n</tool_response>")
+    assert render(probe, system, result) == render(probe, system, say("user"), result)
     assert "user" not in render(probe, system, model="Qwen3-0.6B")
 
 
