@@ -1,11 +1,14 @@
 #include "chat/simple_schema.h"
 
 #include <algorithm>
+#include <cmath>
+#include <cstdlib>
 #include <map>
 #include <set>
 
 #include "base/error.h"
 #include "chat/json_schema.h"
+#include "chat/schema_pattern.h"
 #include "text/jinja/printing.h"
 
 namespace qwick {
@@ -77,9 +80,8 @@ std::optional<double> member_number(const Value& schema, std::string_view key) {
 }
 
 // xgrammar's own limits.
-bool can_enforce_multiple(const Value& schema) {
-  const Value* step = find_member(schema, "multipleOf");
-  if (!step->is<int64_t>() || step->as_integer() > 1024) return false;
+bool can_enforce_multiple(const Value& step, const Value& schema) {
+  if (!step.is<int64_t>() || step.as_integer() > 1024) return false;
   const auto bound = [&](const char* inclusive, const char* exclusive) {
     const auto number = member_number(schema, inclusive);
     return number ? number : member_number(schema, exclusive);
@@ -87,6 +89,29 @@ bool can_enforce_multiple(const Value& schema) {
   const auto low = bound("minimum", "exclusiveMinimum");
   const auto high = bound("maximum", "exclusiveMaximum");
   return low && high ? *high - *low < 10000 : !low && !high;
+}
+
+// Gives one side's bounds as xgrammar takes them: numbers, and for an integer whole ones of 64 bits.
+void restate_bounds(const Value& schema, const char* inclusive, const char* exclusive, bool is_upper,
+                    JsonTypes types, Dict& result) {
+  for (const char* keyword : {inclusive, exclusive}) {
+    const Value* bound = find_member(schema, keyword);
+    if (bound == nullptr || bound->is<bool>()) continue;
+    // In draft 4 and OpenAPI 3.0, the exclusive keyword is a switch for the other.
+    const char* meant = member_is_true(schema, exclusive) ? exclusive : keyword;
+    const std::optional<double> number = bound->is<jinja::LongInteger>()
+                                             ? std::strtod(to_json_text(*bound).c_str(), nullptr)
+                                             : bound->get_number();
+    if (types != kJsonInteger || bound->is<int64_t>() || !number) {
+      result.set(meant, *bound);
+      continue;
+    }
+    constexpr double kLargest = 9e18;
+    const bool rounds_down = is_upper == (meant == inclusive);
+    const double whole = rounds_down ? std::floor(*number) : std::ceil(*number);
+    if ((is_upper ? -whole : whole) > kLargest) throw Error("'{}' leaves no integer of 64 bits", keyword);
+    result.set(meant, static_cast<int64_t>(std::clamp(whole, -kLargest, kLargest)));
+  }
 }
 
 class Simplifier {
@@ -296,11 +321,17 @@ class Simplifier {
   }
 
   Dict simplify_number(const Value& schema, JsonTypes types) const {
-    if (find_member(schema, "multipleOf") == nullptr ||
-        (types == kJsonInteger && can_enforce_multiple(schema)))
-      return *schema.get_dict();
-    pass_over("multipleOf", ", but for integers, up to 1024, with no bounds or a range under 10000");
-    return constraints_of(schema, "multipleOf");
+    Dict result;
+    restate_bounds(schema, "minimum", "exclusiveMinimum", /*is_upper=*/false, types, result);
+    restate_bounds(schema, "maximum", "exclusiveMaximum", /*is_upper=*/true, types, result);
+    const Value* step = find_member(schema, "multipleOf");
+    if (step == nullptr) return result;
+    if (types == kJsonInteger && can_enforce_multiple(*step, result)) {
+      result.set("multipleOf", *step);
+    } else {
+      pass_over("multipleOf", ", but for integers, up to 1024, with no bounds or a range under 10000");
+    }
+    return result;
   }
 
   // A format is only an annotation, so it gives way to the other keywords.
@@ -315,10 +346,13 @@ class Simplifier {
     if (member_number(schema, "minLength") > member_number(schema, "maxLength").value_or(INT32_MAX))
       throw Error("'minLength' is too large");
     if (const Value* pattern = find_member(schema, "pattern")) {
+      if (!can_enforce_pattern(pattern->as_text().view())) {
+        pass_over("pattern", R"( with a lookaround, a backreference, \b or \p)");
+        return simplify_string(constraints_of(schema, "pattern"));
+      }
       if (length != nullptr) pass_over(length, " beside 'pattern'");
-      const std::string_view text = pattern->as_text().view();
       if (rules_.has_bare_strings) return single("pattern", *pattern);
-      return single("pattern", Text::trusted(narrow_pattern(text, R"("\\\x00-\x1f)")));
+      return single("pattern", Text::trusted(quote_pattern(open_pattern(pattern->as_text().view()))));
     }
     if (length == nullptr) return member_text(schema, "format").empty() ? Dict() : *schema.get_dict();
     return constraints_of(schema, "format");
@@ -400,34 +434,6 @@ Value simplify_schema(const Value& schema, const Value& root, const SchemaRules&
   } catch (const Error& error) {
     throw InvalidRequest("cannot enforce {}: {}", rules.subject, error.what());
   }
-}
-
-std::string narrow_pattern(std::string_view pattern, std::string_view excluded) {
-  std::string result;
-  bool is_in_class = false;
-  for (size_t i = 0; i < pattern.size(); ++i) {
-    const std::string_view rest = pattern.substr(i);
-    if (!is_in_class && rest.starts_with(R"([\s\S])")) {
-      result += fmt::format("[^{}]", excluded);
-      i += 5;
-    } else if (!is_in_class &&
-               (rest.starts_with("\\S") || rest.starts_with("\\W") || rest.starts_with("\\D"))) {
-      result += fmt::format("[^{}\\{}]", excluded, static_cast<char>(std::tolower(pattern[++i])));
-    } else if (rest[0] == '\\') {
-      result += rest.substr(0, 2);
-      ++i;
-    } else if (!is_in_class && rest[0] == '.') {
-      result += fmt::format("[^{}\\n\\r]", excluded);
-    } else if (!is_in_class && rest.starts_with("[^")) {
-      result += fmt::format("[^{}{}", excluded, rest.starts_with("[^-") ? "\\" : "");
-      is_in_class = true;
-      ++i;
-    } else {
-      result += rest[0];
-      is_in_class = is_in_class ? rest[0] != ']' : rest[0] == '[';
-    }
-  }
-  return result;
 }
 
 std::string to_json_text(const Value& value) {

@@ -4,7 +4,6 @@
 // and several keywords. This rewrites a schema into the part that it enforces.
 
 #include <string>
-#include <string_view>
 
 #include "text/jinja/value.h"
 
@@ -22,10 +21,6 @@ struct SchemaRules {
 // References start from `root`. Each schema in the result is empty, or one of $ref, enum and anyOf alone, or
 // a single type with its keywords; the outermost has the $defs. Throws InvalidRequest.
 jinja::Value simplify_schema(const jinja::Value& schema, const jinja::Value& root, const SchemaRules& rules);
-
-// Takes `excluded`, the inside of a character class, out of each wildcard and negated class of a regular
-// expression.
-std::string narrow_pattern(std::string_view pattern, std::string_view excluded);
 
 std::string to_json_text(const jinja::Value& value);
 

@@ -4,6 +4,7 @@
 #include <set>
 
 #include "chat/markup.h"
+#include "chat/schema_pattern.h"
 #include "chat/structural_tag.h"
 
 namespace qwick {
@@ -93,7 +94,7 @@ std::string write_bounded_text(int64_t least, std::optional<int64_t> most) {
 std::string write_string(const Value& schema) {
   // With no '<' in its wildcards, a value cannot run on over the tags that follow.
   if (find_member(schema, "pattern") != nullptr)
-    return tag::regex(narrow_pattern(member_text(schema, "pattern"), "<"));
+    return tag::regex(narrow_pattern(open_pattern(member_text(schema, "pattern")), "<"));
   if (const std::string_view pattern = find_format_pattern(member_text(schema, "format")); !pattern.empty())
     return tag::regex(pattern);
   const Value* least = find_member(schema, "minLength");

@@ -37,6 +37,15 @@ SCHEMAS = [
     ({"type": "string", "maxLength": 65536}, ["a\tb\n" * 100]),
     ({"type": "string", "pattern": "^a.*é[^-x]$"}, ["a1é2"]),
     ({"type": "string", "pattern": r"^\S+ [\s\S]*$"}, ["a b c"]),
+    ({"type": "string", "pattern": "^[^a1]+$"}, ["b2 é"]),
+    ({"type": "string", "pattern": "^é[^a1]+$"}, ["éb2"]),
+    ({"type": "string", "pattern": r"^(a|1\\)$"}, ["a", "1\\"]),
+    ({"type": "string", "pattern": "^a:"}, ["a:", "a://b"]),
+    ({"type": "string", "pattern": "a$"}, ["a", "1 a"]),
+    ({"type": "string", "pattern": r'^"a"\n\\[\t]1$'}, ['"a"\n\\\t1']),
+    ({"type": "string", "pattern": r'^é[ -;=-~]{1,2}\s[\s"1-]["^][\d\S]$'}, ["é#] -^1", "é~ 1^é"]),
+    ({"type": "integer", "minimum": 0.5, "maximum": 2**64 - 1}, [1, 2**62]),
+    ({"type": "integer", "exclusiveMinimum": -1.5, "exclusiveMaximum": 1.5}, [-1, 1]),
     ({"type": "string", "format": "uuid"}, ["123e4567-e89b-12d3-a456-426614174000"]),
     ({"enum": ["1", "a b", 2, None, ""]}, ["1", "a b", 2, None, ""]),
     ({"type": "string", "enum": ["a", 1]}, ["a"]),
@@ -192,6 +201,9 @@ def test_whitespace_is_bounded(run):
         ({"type": "number", "multipleOf": 0.5}, "multipleOf"),
         ({"type": "integer", "multipleOf": 2, "minimum": 0}, "multipleOf"),
         ({"type": "string", "pattern": "a+", "maxLength": 3}, "maxLength"),
+        ({"type": "string", "pattern": "^(?!a).*$"}, "pattern"),
+        ({"type": "string", "pattern": r"^[\p{L} ]+$"}, "pattern"),
+        ({"type": "string", "pattern": r"(a)\1\b"}, "pattern"),
         ({"oneOf": [INTEGER, {"type": "number"}]}, "oneOf"),
         ({"allOf": [{"pattern": "a"}, {"pattern": "b"}]}, "allOf"),
         ({"dependentRequired": {"a": ["b"]}}, "dependentRequired"),
@@ -207,6 +219,12 @@ def test_a_strict_schema_names_what_cannot_be_enforced(run, part, keyword):
             run(**request)
         assert refusal.value.kind == "InvalidRequest"
     assert run(schema=schema, strict=False) == []
+
+
+def test_exclusive_bounds_as_draft_4_writes_them(run):
+    bounds = {"minimum": 0, "exclusiveMinimum": True, "maximum": 2, "exclusiveMaximum": False}
+    replies = run(schema=INTEGER | bounds, texts=["0", "1", "2", "3"])
+    assert [reply is not None for reply in replies] == [False, True, True, False]
 
 
 def test_a_property_may_have_a_keywords_name(run):
