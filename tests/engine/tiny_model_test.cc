@@ -48,16 +48,17 @@ Device test_device() {
 class TinyModel {
  public:
   // The caches start full of NaN.
-  explicit TinyModel(MemoryPlan plan)
-      : decoder_(*backend_, model_.config(), model_.tensors(), plan.limits, plan.cache.num_pages),
+  explicit TinyModel(MemoryPlan plan, const ConfigOverrides& overrides = {})
+      : model_("tiny-model/model", LoadFormat::kSafetensors, overrides),
+        decoder_(*backend_, model_.config(), model_.tensors(), plan.limits, plan.cache.num_pages),
         rules_{model_.config().vocab_size, plan.limits.max_length, {nullptr, model_.config().end_tokens}},
         scheduler_(with_host_tier(plan)) {
     decoder_.poison_caches();
   }
   // With neither a prefix cache nor drafts.
-  TinyModel(const StepLimits& limits, int num_pages)
-      : TinyModel(
-            {limits, limits.num_slots, {limits.num_slots, num_pages, 1, 1, false}, {DraftMethod::kOff}}) {}
+  TinyModel(const StepLimits& limits, int num_pages, const ConfigOverrides& overrides = {})
+      : TinyModel({limits, limits.num_slots, {limits.num_slots, num_pages, 1, 1, false}, {DraftMethod::kOff}},
+                  overrides) {}
 
   Scheduler& scheduler() { return scheduler_; }
 
@@ -106,7 +107,7 @@ class TinyModel {
     return plan;
   }
 
-  const Checkpoint model_{"tiny-model/model"};
+  const Checkpoint model_;
   const std::unique_ptr<Backend> backend_ = open_backend({.device = test_device()});
   const int max_steps_in_flight_ = backend_->traits().max_steps_in_flight;
   Decoder decoder_;
@@ -192,11 +193,14 @@ TEST(TinyModel, DraftsAndTheCacheChangeNoReplyWithEitherKvFormat) {
 TEST(TinyModel, EveryReplyInARandomMixIsThePlainColdOneAndNothingLeaks) {
   constexpr int kWindow = 448;
   constexpr int kNumRequests = 16;
-  TinyModel cold({512, 1, 1, kWindow}, pages_for(kWindow));
+  // On such text the router has near-ties. A GPU's kernels round differently with the shape of a step, and
+  // another expert would swamp the comparison, so every row takes all four.
+  const ConfigOverrides every_expert{R"({"num_experts_per_tok": 4})"};
+  TinyModel cold({512, 1, 1, kWindow}, pages_for(kWindow), every_expert);
   Savings sum;
   for (const DraftMethod method : {DraftMethod::kMtp, DraftMethod::kCopy}) {
     Dice dice(static_cast<int>(method));
-    TinyModel model(with_everything(3, kWindow, 10, {method, 5}));
+    TinyModel model(with_everything(3, kWindow, 10, {method, 5}), every_expert);
     std::vector<Request> requests;
     std::vector<Transcript> replies(kNumRequests);
     std::vector<TokenId> past = std::ranges::max(text_cases(kWindow - 100), {}, [](const Case& each) {
