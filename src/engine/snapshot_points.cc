@@ -7,6 +7,8 @@ namespace {
 
 // Nearly all prompts share their first few tokens, and those of a message's header.
 constexpr int kFewestForkTokens = 32;
+// A history that brings fewer new tokens than this is computed again sooner than given a snapshot.
+constexpr int kFewestHistoryTokens = 512;
 
 // Returns the position of the point before.
 int last_before(const std::vector<SnapshotPoint>& points, int begin, int position) {
@@ -23,10 +25,21 @@ void add(std::vector<SnapshotPoint>& points, int position, SnapshotKind kind) {
   }
 }
 
+// The message that is edited or replaced most often is the latest question.
+void add_end_of_history(std::vector<SnapshotPoint>& points, const std::vector<int>& message_ends, int begin) {
+  const auto question = std::ranges::find(points, SnapshotKind::kQuestion, &SnapshotPoint::kind);
+  if (question == points.end()) return;
+  const auto num_ends = std::ranges::upper_bound(message_ends, question->position) - message_ends.begin();
+  if (num_ends < 2) return;
+  const int position = message_ends[num_ends - 2];
+  if (position - last_before(points, begin, position) >= kFewestHistoryTokens) {
+    add(points, position, SnapshotKind::kInterval);
+  }
+}
+
 // An edit parts from the old prompt inside a message, so an interval is best at the end of the one before.
-void add_intervals(std::vector<SnapshotPoint>& points, std::vector<int> message_ends, int begin, int last,
-                   int interval) {
-  std::ranges::sort(message_ends);
+void add_intervals(std::vector<SnapshotPoint>& points, const std::vector<int>& message_ends, int begin,
+                   int last, int interval) {
   for (int position = begin; position + interval < last;) {
     const int goal = position + interval;
     if (const int previous = last_before(points, begin, goal); previous > position) {
@@ -61,7 +74,9 @@ std::vector<SnapshotPoint> snapshot_points(const Request& request, int begin, in
   if (prompt_last - last_before(points, begin, prompt_last) >= fewest_tokens) {
     add(points, prompt_last, SnapshotKind::kPromptEnd);
   }
-  add_intervals(points, std::move(message_ends), begin, last, interval);
+  std::ranges::sort(message_ends);
+  add_end_of_history(points, message_ends, begin);
+  add_intervals(points, message_ends, begin, last, interval);
   return points;
 }
 

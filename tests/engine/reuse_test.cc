@@ -133,6 +133,18 @@ TEST_P(ReuseTest, RegeneratingAndEditingResumeFromTheNearestBoundary) {
   EXPECT_LE(conversation.take_turn(rig), 12 + 100 + kHeaderTokens + kThinkTokens);
 }
 
+TEST_P(ReuseTest, AnotherQuestionOnAHistoryThatCameWholeComputesOnlyItself) {
+  Rig rig(caching_plan(), GetParam());
+  Conversation conversation(fresh(20));
+  conversation.ask(fresh(1500));
+  conversation.add_reply(fresh(10));
+  conversation.ask(fresh(40));
+  conversation.take_turn(rig);
+  conversation.keep_first(3);
+  conversation.ask(fresh(40));
+  EXPECT_EQ(conversation.take_turn(rig), 40 + kHeaderTokens + kThinkTokens);
+}
+
 TEST_P(ReuseTest, AnIdenticalRawPromptComputesOneTokenAndAnEditOneInterval) {
   Rig rig(caching_plan(), GetParam());
   Tokens prompt = fresh(10000);
