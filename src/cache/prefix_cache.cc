@@ -61,6 +61,26 @@ void supersede_above(const PrefixNode& node, SnapshotKind last_kind) {
   }
 }
 
+// A template rewrites a reply once a question follows, so the next turn parts from what was generated. That
+// turn may be a question on the side, such as for a title, so the reply stays until the new way is resumed.
+void note_parting(const PrefixNode& header, int position) {
+  for (const auto& [token, reply] : header.children) {
+    if (reply->children.empty() && snapshot_of(*reply).kind == kEnd) snapshot_of(*reply).parted_at = position;
+  }
+}
+
+void supersede_parted_replies(const PrefixNode& resumed) {
+  const auto is_fork = [](const PrefixNode& node) {
+    return node.snapshot && (node.snapshot->kind >= kFork || node.snapshot->num_hits > 1);
+  };
+  for (const PrefixNode* node = &resumed; node->begin > 0 && !is_fork(*node); node = node->parent) {
+    for (const auto& [token, sibling] : node->parent->children) {
+      if (sibling->snapshot && sibling->snapshot->parted_at == node->begin)
+        sibling->snapshot->is_passed = true;
+    }
+  }
+}
+
 void touch_path(PrefixNode& last, uint64_t now) {
   for (PrefixNode* node = &last; node != nullptr; node = node->parent) node->last_used = now;
 }
@@ -127,6 +147,7 @@ Lease PrefixCache::open(std::span<const TokenId> tokens, const Lookup& lookup, i
   Lease lease;
   if (lookup.source != nullptr) {
     note_hit(*lookup.source, is_new);
+    if (lookup.is_next_turn && lookup.parts) note_parting(*lookup.source, lookup.num_matched);
     lease.is_proven = snapshot_of(*lookup.source).kind <= kQuestion;
   }
   // Making room may evict the very nodes that are being resumed, so their pages are held first. A partly
@@ -236,7 +257,9 @@ void PrefixCache::note_hit(PrefixNode& source, bool is_new) {
   Snapshot& snapshot = snapshot_of(source);
   ++snapshot.num_hits;
   snapshot.is_proven = true;
+  snapshot.parted_at = 0;
   if (snapshot.kind == kEnd) supersede_above(source, kTurn);
+  supersede_parted_replies(source);
 }
 
 int32_t PrefixCache::resume_slot(PrefixNode* source) {

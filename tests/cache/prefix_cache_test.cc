@@ -163,6 +163,33 @@ TEST(PrefixCache, AToolLoopEvictsItsOwnOldSnapshotsBeforeItsQuestionOrAnothersNe
   EXPECT_EQ(rig.resumable(idle), 100);
 }
 
+TEST(PrefixCache, RepliesThatCameBackChangedAreEvictedBeforeAnothersNewest) {
+  Rig rig(with_slots(7));
+  const Tokens idle = run_of(50000, 120);
+  rig.serve(idle, {{100, kQuestion}});
+  Tokens history;
+  for (int turn = 0; turn < 20; ++turn) {
+    const int before = static_cast<int>(history.size());
+    history = history + run_of(before, 500);
+    const Tokens reasoning = run_of(60000, 300);
+    EXPECT_EQ(rig.serve(history + reasoning, {{before + 500, kQuestion}}), before);
+  }
+  EXPECT_EQ(rig.resumable(idle), 120);
+}
+
+TEST(PrefixCache, QuestionsOnTheSideLeaveAReplyTheNewestOfItsConversation) {
+  for (const int num_sides : {1, 3}) {
+    Rig rig(with_slots(6));
+    const Tokens parent = run_of(0, 5100);
+    rig.serve(parent, {{5000, kQuestion}});
+    for (int side = 1; side <= num_sides; ++side) {
+      rig.serve(run_of(0, 5000) + run_of(60000, 100) + run_of(10000 * side, 20), {{5100, kFork}});
+    }
+    for (int i = 1; i <= 10; ++i) rig.serve(run_of(100000 * i, 20));
+    EXPECT_EQ(rig.resumable(parent), 5100);
+  }
+}
+
 TEST(PrefixCache, ShortPromptsDoNotEvictALongOneUntilItIsOld) {
   Rig rig(with_slots(3));
   rig.serve(run_of(0, 2000));
