@@ -331,11 +331,13 @@ MemoryPlan plan_memory(const Backend& backend, const ModelConfig& config, const 
     return Planner(backend, config, tensors, options, speculation, has_mtp_layer).plan();
   };
   if (speculation.method == DraftMethod::kAuto && tensors.mtp) {
+    // Nobody asked for the MTP layer, so it gives way to what they did ask for, and to most of the window.
+    const MemoryPlan without = plan(false);
     try {
-      return plan(true);
+      const MemoryPlan with = plan(true);
+      return 2 * int64_t{with.limits.max_length} >= without.limits.max_length ? with : without;
     } catch (const Error&) {
-      // Nobody asked for the MTP layer, so it gives way to what they did ask for.
-      return plan(false);
+      return without;
     }
   }
   return plan(speculation.method == DraftMethod::kMtp);

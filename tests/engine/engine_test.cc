@@ -108,6 +108,18 @@ TEST(MemoryPlan, TheMtpLayerIsLoadedOnlyWhereItIsUsedAndFits) {
   EXPECT_FALSE(has_layer(Card("QwQ-32B", 80), {.speculation = {{DraftMethod::kMtp}}}));
 }
 
+TEST(MemoryPlan, AnMtpLayerThatNobodyAskedForLeavesHalfTheWindow) {
+  Card card("Qwen3.5-4B", 12);
+  int num_with_layer = 0;
+  for (size_t free_bytes = 9 * kGiB; free_bytes < 12 * kGiB; free_bytes += kGiB / 8) {
+    card.backend.own_memory.free_bytes = free_bytes;
+    const StepLimits limits = card.plan().limits;
+    EXPECT_GE(2 * limits.max_length, card.plan({.speculation = {{DraftMethod::kOff}}}).limits.max_length);
+    num_with_layer += limits.has_mtp_layer ? 1 : 0;
+  }
+  EXPECT_GT(num_with_layer, 0);
+}
+
 TEST(MemoryPlan, ThePrefixCacheKeepsToItsBytesOnTheHost) {
   Card card("Qwen3.5-0.8B", 24);
   card.backend.own_traits.has_own_memory = true;
