@@ -150,7 +150,7 @@ void run(const Options& options) {
   const Tokenizer tokenizer = Tokenizer::load(checkpoint.folder());
   const ModelConfig& config = checkpoint.config();
   const ModelTensors& tensors = checkpoint.tensors();
-  const std::vector<uint16_t> head = round_head(tensors.head.value_or(tensors.embedding));
+  const std::vector<uint16_t> head = round_head(tensors.head_or_embedding());
   ModelTensors with_rounded_head = tensors;
   with_rounded_head.head = StoredMatrix{{{.format = WeightFormat::kF16,
                                           .rows = config.vocab_size,

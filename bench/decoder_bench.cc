@@ -59,7 +59,7 @@ struct Workload {
     const ModelTensors& tensors = checkpoint.tensors();
     const FeedForwardShape& shape = checkpoint.config().feed_forward;
     if (shape.num_experts > 0) chosen_share = static_cast<double>(shape.num_chosen) / shape.num_experts;
-    common_bytes = static_cast<double>(tensors.head.value_or(tensors.embedding).bytes());
+    common_bytes = static_cast<double>(tensors.head_or_embedding().bytes());
     for (const LayerTensors& layer : tensors.layers) {
       std::visit(
           [&](const auto& mixer) {

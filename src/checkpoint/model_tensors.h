@@ -66,6 +66,8 @@ struct ModelTensors {
   std::vector<float> final_norm;
   std::optional<StoredMatrix> head;  // absent when tied to the embedding
   std::optional<MtpTensors> mtp;
+
+  const StoredMatrix& head_or_embedding() const { return head ? *head : embedding; }
 };
 
 }  // namespace qwick

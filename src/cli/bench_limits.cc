@@ -7,7 +7,7 @@ namespace qwick {
 
 MachineLimits::MachineLimits(ModelConfig config, const ModelTensors& tensors, const DeviceRates& rates)
     : config_(std::move(config)), rates_(rates) {
-  add(tensors.head ? *tensors.head : tensors.embedding, head_);
+  add(tensors.head_or_embedding(), head_);
   const auto add_mixer = [&](const auto& mixer) {
     add(mixer.input, layers_);
     add(mixer.output, layers_);

@@ -20,10 +20,6 @@ size_t bytes_of(const LayerTensors& tensors) {
   return std::visit(bytes, tensors.mixer) + std::visit(bytes, tensors.feed_forward);
 }
 
-const StoredMatrix& head_of(const ModelTensors& tensors) {
-  return tensors.head ? *tensors.head : tensors.embedding;
-}
-
 }  // namespace
 
 DecoderFootprint decoder_footprint(const Backend& backend, const ModelConfig& config,
@@ -47,7 +43,8 @@ DecoderFootprint decoder_footprint(const Backend& backend, const ModelConfig& co
   footprint.page_bytes = (config.layers.size() - num_delta_layers) * page_bytes;
   if (limits.has_mtp_layer) {
     const MtpTensors& mtp = tensors.mtp.value();
-    footprint.weight_bytes += mtp.input.bytes() + bytes_of(mtp.layer) + Fp8Copy::bytes(head_of(tensors));
+    footprint.weight_bytes +=
+        mtp.input.bytes() + bytes_of(mtp.layer) + Fp8Copy::bytes(tensors.head_or_embedding());
     footprint.scratch_bytes +=
         rows * config.hidden_size *
         (backend.activation_bytes(Precision::kFull) + 2 * backend.activation_bytes(Precision::kWorking));
@@ -90,7 +87,8 @@ class Decoder::Loader {
     std::get<AttentionMixer>(mtp.layer.mixer).weights.first_key =
         1;  // no hidden state comes before position 0
     // The head is most of a draft's bytes. Drafts are checked with the true one, so a rounded copy will do.
-    if (Fp8Copy::bytes(head_of(tensors)) > 0) mtp.cheap_head = matrix(Fp8Copy(head_of(tensors)).matrix());
+    const StoredMatrix& head = tensors.head_or_embedding();
+    if (Fp8Copy::bytes(head) > 0) mtp.cheap_head = matrix(Fp8Copy(head).matrix());
     mtp.hidden = backend_.make_hidden_cache();
     mtp.pairs = backend_.make_activations(max_rows, 2 * hidden_size, Precision::kWorking);
     mtp.residual = backend_.make_activations(max_rows, hidden_size, Precision::kFull);

@@ -1,8 +1,9 @@
 #include "tests/backend/rig.h"
 
 #include <algorithm>
-#include <cstdlib>
 #include <limits>
+
+#include "tests/support/device.h"
 
 namespace qwick::checks {
 namespace {
@@ -28,10 +29,7 @@ std::vector<Variant> variants() {
 
 }  // namespace
 
-bool is_on_cuda() {
-  const char* device = std::getenv("QWICK_DEVICE");
-  return device != nullptr && std::string_view(device) == "cuda";
-}
+bool is_on_cuda() { return test_device() == Device::kCuda; }
 
 Rig::Rig(const DeviceOptions& options, bool records, const ModelConfig& config, const StepLimits& limits)
     : backend_(open_backend(options)), records_(records), max_rows_(limits.max_rows) {

@@ -12,6 +12,7 @@
 #include "engine/engine.h"
 #include "engine/step_loop.h"
 #include "tests/engine/transcript.h"
+#include "tests/support/device.h"
 
 namespace qwick {
 namespace {
@@ -78,11 +79,7 @@ class Tiny : public testing::Test {
   }
   std::shared_ptr<const Grammar> compile(const std::string& text) { return compile(compiler_, text); }
 
-  static std::unique_ptr<Backend> open_device() {
-    const char* name = std::getenv("QWICK_DEVICE");
-    return open_backend(
-        {.device = name != nullptr && std::string_view(name) == "cuda" ? Device::kCuda : Device::kCpu});
-  }
+  static std::unique_ptr<Backend> open_device() { return open_backend({.device = test_device()}); }
 
   static EngineOptions small_options() {
     return {.max_model_len = 512,

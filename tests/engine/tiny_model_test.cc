@@ -1,7 +1,6 @@
 // The scheduler and the real back end together, held to the reference's replies on the tiny model.
 
 #include <cmath>
-#include <cstdlib>
 #include <fstream>
 #include <nlohmann/json.hpp>
 
@@ -10,6 +9,7 @@
 #include "engine/step_loop.h"
 #include "tests/engine/dice.h"
 #include "tests/engine/transcript.h"
+#include "tests/support/device.h"
 
 namespace qwick {
 namespace {
@@ -38,11 +38,6 @@ std::vector<Case> text_cases(size_t max_length) {
   }
   EXPECT_GT(cases.size(), 20);
   return cases;
-}
-
-Device test_device() {
-  const char* name = std::getenv("QWICK_DEVICE");
-  return name != nullptr && std::string_view(name) == "cuda" ? Device::kCuda : Device::kCpu;
 }
 
 class TinyModel {

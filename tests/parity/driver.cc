@@ -79,7 +79,7 @@ void run(const std::filesystem::path& work) {
   config.layers.resize(script.at("num_layers"));
   tensors.layers.resize(config.layers.size());
   if (script.value("drafts_with_true_head", false)) {
-    tensors.head = in_two_parts(tensors.head.value_or(tensors.embedding));
+    tensors.head = in_two_parts(tensors.head_or_embedding());
   }
 
   std::ofstream logit_log = create(work / "logits.f32");
