@@ -30,7 +30,7 @@ find_package(Threads REQUIRED)
 include(cmake/xgrammar.cmake)
 
 # Each folder may use only those before it.
-set(QWICK_FOLDERS base quant checkpoint backend model cache text engine chat server cli)
+set(QWICK_FOLDERS base quant checkpoint backend model cache text engine media chat server cli)
 qwick_add_folders(src ${QWICK_FOLDERS})
 
 if(QWICK_TESTS)

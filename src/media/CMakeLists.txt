@@ -1,0 +1,1 @@
+qwick_library(media qwick_base)
