@@ -113,6 +113,13 @@ JsonTypes type_of(const Value& value) {
   return value.get_dict() != nullptr ? kJsonObject : kJsonNull;
 }
 
+JsonTypes types_named(const Value& type) {
+  if (type.get_list() == nullptr) return type_named(type);
+  JsonTypes types = 0;
+  for (const Value& name : type.get_list()->items) types |= type_named(name);
+  return types;
+}
+
 const Value* resolve_reference(std::string_view reference, const Value& root) {
   if (reference != "#" && !reference.starts_with("#/")) return nullptr;
   const Value* found = &root;
@@ -134,10 +141,8 @@ JsonTypes stated_types(const Value& schema) {
   if (const Value* constant = find_member(schema, "const")) return type_of(*constant);
   JsonTypes types = 0;
   for (const Value& item : member_items(schema, "enum")) types |= type_of(item);
-  if (types != 0) return types;
-  for (const Value& name : member_items(schema, "type")) types |= type_named(name);
-  const Value* name = find_member(schema, "type");
-  return name != nullptr ? types | type_named(*name) : 0;
+  const Value* type = find_member(schema, "type");
+  return types != 0 || type == nullptr ? types : types_named(*type);
 }
 
 std::vector<const Value*> list_alternatives(const Value& schema, const Value& root) {
@@ -165,10 +170,12 @@ ValueRule find_property_rule(const Value& root, std::string_view name) {
     return true;
   });
   if (declared.empty()) declared = std::move(others);
-  if (declared.size() <= 1) return declared.empty() ? ValueRule() : find_rule(declared[0], root);
+  if (declared.empty()) return {};
   jinja::Dict any;
-  any.set("anyOf", Value::list(std::move(declared)));
-  return find_rule(std::move(any), root);
+  any.set("anyOf", Value::list(declared));
+  ValueRule rule = find_rule(declared.size() == 1 ? declared[0] : std::move(any), root);
+  rule.schemas = std::move(declared);
+  return rule;
 }
 
 Value check_json(std::string_view json) {

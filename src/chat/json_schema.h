@@ -34,6 +34,9 @@ bool member_is_true(const jinja::Value& object, std::string_view key);
 
 JsonTypes type_of(const jinja::Value& value);
 
+// What the value of a `type` keyword allows.
+JsonTypes types_named(const jinja::Value& type);
+
 // What a reference such as "#/$defs/Point" names; null if nothing.
 const jinja::Value* resolve_reference(std::string_view reference, const jinja::Value& root);
 
@@ -46,6 +49,7 @@ std::vector<const jinja::Value*> list_alternatives(const jinja::Value& schema, c
 struct ValueRule {
   JsonTypes types = kJsonString;
   std::vector<std::string_view> listed_strings;  // by an enum, which makes "1" or "None" a string after all
+  std::vector<jinja::Value> schemas;             // all that declare it
 };
 
 // What a property of the object that `root` describes may be. One that it does not declare is a string.

@@ -40,6 +40,21 @@ std::vector<std::string_view> split(std::string_view pattern) {
   return atoms;
 }
 
+// What stands between the bars that are in no group.
+std::vector<std::string_view> split_branches(std::string_view pattern) {
+  std::vector<std::string_view> branches;
+  const char* start = pattern.begin();
+  int depth = 0;
+  for (const std::string_view atom : split(pattern)) {
+    depth += atom == "(" ? 1 : atom == ")" ? -1 : 0;
+    if (atom != "|" || depth != 0) continue;
+    branches.emplace_back(start, atom.begin());
+    start = atom.end();
+  }
+  branches.emplace_back(start, pattern.end());
+  return branches;
+}
+
 // kNotAscii also for a symbol that stands for several characters.
 int ascii_code(std::string_view symbol) {
   if (symbol.size() == 1) return symbol[0];
@@ -131,13 +146,18 @@ bool can_enforce_pattern(std::string_view pattern) {
 }
 
 std::string open_pattern(std::string_view pattern) {
-  const std::vector<std::string_view> atoms = split(pattern);
-  const bool has_start = std::ranges::count(atoms, "^") > 0;
-  const bool has_end = std::ranges::count(atoms, "$") > 0;
-  if (has_start == has_end) return std::string(pattern);
+  constexpr std::string_view kAnything = R"([\s\S]*)";
   const std::string_view flag = take_tag(pattern, "(?i)") ? "(?i)" : "";
-  return has_start ? fmt::format(R"({}({})[\s\S]*)", flag, pattern)
-                   : fmt::format(R"({}[\s\S]*({}))", flag, pattern);
+  std::vector<std::string> opened;
+  for (const std::string_view branch : split_branches(pattern)) {
+    const std::vector<std::string_view> atoms = split(branch);
+    const std::string_view before = std::ranges::count(atoms, "^") > 0 ? "" : kAnything;
+    const std::string_view after = std::ranges::count(atoms, "$") > 0 || branch.empty() ? "" : kAnything;
+    opened.push_back(before.empty() && after.empty() ? std::string(branch)
+                     : branch.empty()                ? std::string(before)
+                                                     : fmt::format("{}({}){}", before, branch, after));
+  }
+  return fmt::format("{}{}", flag, fmt::join(opened, "|"));
 }
 
 std::string narrow_pattern(std::string_view pattern, std::string_view excluded) {

@@ -11,7 +11,7 @@ namespace qwick {
 // most of those, but passes over a lookahead in silence.
 bool can_enforce_pattern(std::string_view pattern);
 
-// A grammar matches the whole string, so a pattern that is anchored at one end gets a wildcard at the other.
+// A grammar matches the whole string, so each branch of a pattern gets a wildcard where it has no anchor.
 std::string open_pattern(std::string_view pattern);
 
 // Takes `excluded`, the inside of a character class, out of each wildcard and negated class.

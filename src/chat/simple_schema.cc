@@ -8,6 +8,7 @@
 
 #include "base/error.h"
 #include "chat/json_schema.h"
+#include "chat/schema_check.h"
 #include "chat/schema_pattern.h"
 #include "text/jinja/printing.h"
 
@@ -21,6 +22,12 @@ using jinja::Value;
 constexpr int kMaxDepth = 48;
 constexpr int kMaxSchemas = 50000;
 constexpr size_t kMaxMergedBytes = 4 * kMaxGrammarBytes;
+
+// Nothing satisfies a schema, which is no fault in one option of several.
+class NoValue : public Error {
+ public:
+  using Error::Error;
+};
 
 struct TypeKeywords {
   std::string_view name;
@@ -116,7 +123,7 @@ void restate_bounds(const Value& schema, const char* inclusive, const char* excl
 
 class Simplifier {
  public:
-  Simplifier(const Value& root, const SchemaRules& rules) : root_(root), rules_(rules) {}
+  Simplifier(const Value& root, const SchemaRules& rules) : root_(root), rules_(rules), checker_(root) {}
 
   Value run(const Value& schema) {
     Dict result = simplify(schema, 0);
@@ -149,7 +156,7 @@ class Simplifier {
       if (find_member(schema, keyword) != nullptr) return simplify_union(schema, keyword, depth);
     }
     if (find_member(schema, "const") != nullptr || find_member(schema, "enum") != nullptr)
-      return simplify_values(schema);
+      return simplify_values(schema, depth);
     return simplify_types(schema, depth);
   }
 
@@ -243,8 +250,15 @@ class Simplifier {
     }
     if (rules_.is_strict && keyword == std::string_view("oneOf") && !are_exclusive(options))
       pass_over(keyword, " where a value could match two of its schemas");
-    for (Value& option : options) option = simplify(option, depth + 1);
-    return single("anyOf", Value::list(std::move(options)));
+    std::vector<Value> possible;
+    for (const Value& option : options) {
+      try {
+        possible.emplace_back(simplify(option, depth + 1));
+      } catch (const NoValue&) {
+        if (possible.empty() && &option == &options.back()) throw;
+      }
+    }
+    return single("anyOf", Value::list(std::move(possible)));
   }
 
   // True if they differ in type or in value, or are objects that differ in a required property's value.
@@ -283,16 +297,21 @@ class Simplifier {
   static JsonTypes read_type(const Value& schema) {
     const Value* type = find_member(schema, "type");
     if (type == nullptr) return 0;
-    const JsonTypes types = stated_types(single("type", *type));
+    const JsonTypes types = types_named(*type);
     if (types == 0) throw Error("the 'type' {:.100} is unknown", to_json_text(*type));
     return types;
   }
 
-  Dict simplify_values(const Value& schema) {
+  // Keeps the values that the other keywords allow.
+  Dict simplify_values(const Value& schema, int depth) {
+    read_type(schema);
+    const Value others = constraints_of(schema, find_member(schema, "const") != nullptr ? "const" : "enum");
+    // The schemas below it are simplified only to refuse what the checker would pass over.
+    if (rules_.is_strict && (stated_types(schema) & kJsonArray) != 0) simplify_array(schema, depth + 1);
+    if (rules_.is_strict && (stated_types(schema) & kJsonObject) != 0) simplify_object(schema, depth + 1);
     std::vector<Value> values = list_values(schema);
-    if (const JsonTypes types = read_type(schema))
-      std::erase_if(values, [&](const Value& value) { return (type_of(value) & types) == 0; });
-    if (values.empty()) throw Error("an 'enum' or 'const' has no value of its 'type'");
+    std::erase_if(values, [&](const Value& value) { return !checker_.fits(value, others); });
+    if (values.empty()) throw NoValue("an 'enum' or 'const' has no value that the keywords beside it allow");
     num_schemas_ += static_cast<int>(values.size());
     return single("enum", Value::list(std::move(values)));
   }
@@ -420,6 +439,7 @@ class Simplifier {
 
   const Value& root_;
   const SchemaRules& rules_;
+  SchemaChecker checker_;
   std::vector<const Value*> targets_;  // of references, by their new names
   std::map<const Value*, size_t> indexes_;
   int num_schemas_ = 0;

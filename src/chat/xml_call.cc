@@ -4,6 +4,9 @@
 #include <optional>
 #include <utility>
 
+#include "base/error.h"
+#include "chat/schema_check.h"
+
 namespace qwick {
 namespace {
 
@@ -62,13 +65,28 @@ void ValueWriter::push(std::string_view text, std::string& json) {
 
 void ValueWriter::finish(std::string& json) {
   if (held_.ends_with('\n')) held_.pop_back();
-  if (const auto converted = is_string_ ? std::nullopt : convert(held_, rule_)) {
+  const auto converted = is_string_ ? std::nullopt : convert(held_, rule_);
+  if (converted && !fits_only_as_string(*converted)) {
     json += *converted;
     return;
   }
   if (!is_string_) json += '"';
   append_json_escaped(json, held_);
   json += '"';
+}
+
+bool ValueWriter::fits_only_as_string(std::string_view converted) const {
+  if (parameters_ == nullptr || (rule_.types & kJsonString) == 0) return false;
+  const auto fits = [&](std::string_view json) {
+    try {
+      SchemaChecker checker(*parameters_);
+      const jinja::Value value = jinja::parse_json(json);
+      return std::ranges::all_of(rule_.schemas, [&](const auto& part) { return checker.fits(value, part); });
+    } catch (const Error&) {
+      return false;
+    }
+  };
+  return !fits(converted) && fits(quote_json(held_));
 }
 
 bool ValueWriter::may_convert() {
@@ -118,8 +136,9 @@ XmlCall::Step XmlCall::read_name(std::string_view& rest, std::string& json) {
   }
   const Tool* tool = tools_->find(name_);
   ValueRule rule = tool != nullptr ? find_property_rule(tool->parameters, name) : ValueRule();
-  is_json_ = tool != nullptr && tool->is_strict && (rule.types & kJsonString) == 0;
-  value_ = ValueWriter(std::move(rule));
+  const bool is_strict = tool != nullptr && tool->is_strict;
+  is_json_ = is_strict && (rule.types & kJsonString) == 0;
+  value_ = ValueWriter(std::move(rule), is_strict ? &tool->parameters : nullptr);
   json += quote_json(name) + ": ";
   place_ = Place::kValue;
   return Step::kMoved;

@@ -9,7 +9,9 @@ namespace qwick {
 // Turns one bare value into JSON of a type that its schema allows, or else into a string.
 class ValueWriter {
  public:
-  explicit ValueWriter(ValueRule rule = {}) : rule_(std::move(rule)) {}
+  // With a strict tool's `parameters`, what could be a string converts only into a value that they allow.
+  explicit ValueWriter(ValueRule rule = {}, const jinja::Value* parameters = nullptr)
+      : rule_(std::move(rule)), parameters_(parameters) {}
 
   // A string goes out as it comes; whatever may prove to be something else waits for `finish`.
   void push(std::string_view text, std::string& json);
@@ -17,8 +19,10 @@ class ValueWriter {
 
  private:
   bool may_convert();
+  bool fits_only_as_string(std::string_view converted) const;
 
   ValueRule rule_;
+  const jinja::Value* parameters_;
   bool has_begun_ = false;
   bool is_string_ = false;  // its opening quote has gone out
   std::string held_;
