@@ -5,40 +5,58 @@
 
 #include "base/error.h"
 #include "base/mapped_file.h"
+#include "quant/codebooks.h"
+#include "quant/conversions.h"
+#include "quant/random_blocks.h"
 
 namespace qwick {
 namespace {
 
-template <typename T>
-T load(const std::byte* values, size_t index) {
-  T value;
-  std::memcpy(&value, values + index * sizeof(T), sizeof(T));
-  return value;
-}
-
-float decode_value(WeightFormat format, const std::byte* values, size_t index) {
-  switch (format) {
-    case WeightFormat::kF32: return load<float>(values, index);
-    case WeightFormat::kBf16: return bf16_to_float(load<uint16_t>(values, index));
-    case WeightFormat::kF16: return f16_to_float(load<uint16_t>(values, index));
-    case WeightFormat::kFp8Block: return fp8_to_float(load<uint8_t>(values, index));
-  }
-  return 0;
-}
-
 template <WeightFormat kFormat>
-void draw(RandomWeights random, size_t first, size_t count, std::byte* out) {
+void draw_floats(RandomWeights random, size_t first, size_t count, std::byte* out) {
   for (size_t i = 0; i < count; ++i) {
-    const uint16_t bits = random.bits(kFormat, first + i);
+    const uint32_t bits = random.bits(kFormat, first + i);
     std::memcpy(out + i * value_bytes(kFormat), &bits, value_bytes(kFormat));
+  }
+}
+
+// Values [first, first + count) of a random matrix.
+void draw(WeightFormat format, RandomWeights random, size_t first, size_t count, std::byte* out) {
+  switch (format) {
+    case WeightFormat::kF32: return draw_floats<WeightFormat::kF32>(random, first, count, out);
+    case WeightFormat::kBf16: return draw_floats<WeightFormat::kBf16>(random, first, count, out);
+    case WeightFormat::kF16: return draw_floats<WeightFormat::kF16>(random, first, count, out);
+    case WeightFormat::kFp8Block:
+    case WeightFormat::kFp8Row: return draw_floats<WeightFormat::kFp8Block>(random, first, count, out);
+    default: break;
+  }
+  const FormatInfo info = format_info(format);
+  for (size_t i = 0; i < count / info.block_values; ++i) {
+    random_block(format, random, first / info.block_values + i,
+                 reinterpret_cast<uint8_t*>(out) + i * info.block_bytes);
+  }
+}
+
+void decode_values(WeightFormat format, const std::byte* values, std::span<float> out) {
+  if (!is_integer(format)) {
+    for (size_t i = 0; i < out.size(); ++i) out[i] = float_at(format, values, i);
+    return;
+  }
+  const FormatInfo info = format_info(format);
+  for (size_t first = 0; first < out.size(); first += kRunValues) {
+    const auto* block =
+        reinterpret_cast<const uint8_t*>(values) + first / info.block_values * info.block_bytes;
+    const IntegerRun run =
+        decode_run(format, block, static_cast<int>(first % info.block_values / kRunValues), kCodebooks);
+    for (int i = 0; i < kRunValues; ++i) out[first + i] = run_weight(format, run, i);
   }
 }
 
 }  // namespace
 
 size_t StoredRows::num_scales() const {
-  return format == WeightFormat::kFp8Block ? static_cast<size_t>(rows / kFp8Block) * (columns / kFp8Block)
-                                           : 0;
+  if (format == WeightFormat::kFp8Block) return static_cast<size_t>(rows / kFp8Block) * (columns / kFp8Block);
+  return has_row_scales(format) ? rows : 0;
 }
 
 StoredRows StoredRows::slice(int first, int count) const {
@@ -47,48 +65,58 @@ StoredRows StoredRows::slice(int first, int count) const {
                 first + count);
   }
   StoredRows part = *this;
-  part.rows = count;
-  if (random) {
-    part.random->seed = random_bits(random->seed, first);
-    return part;
+  if (part.random) {
+    part.random->seed = random_bits(part.random->seed, first);
+  } else if (part.grouped) {
+    part.grouped->first_row += first;
+  } else {
+    part.values += first * stored_bytes(unrounded.value_or(format), columns);
+    part.rows = first;
+    if (scales != nullptr) part.scales += part.num_scales() * value_bytes(scale_format);
   }
-  part.values += first * row_bytes();
-  if (scales != nullptr)
-    part.scales += (first / kFp8Block) * (columns / kFp8Block) * value_bytes(scale_format);
+  part.rows = count;
   return part;
+}
+
+StoredRows StoredRows::rounded_to(WeightFormat narrow) const {
+  StoredRows rounded = *this;
+  rounded.format = narrow;
+  if (!random) rounded.unrounded = format;
+  return rounded;
 }
 
 void StoredRows::copy_values(int first, int count, std::byte* out) const {
   if (random) {
-    const auto draw_format = format == WeightFormat::kFp8Block ? draw<WeightFormat::kFp8Block>
-                             : format == WeightFormat::kF16    ? draw<WeightFormat::kF16>
-                                                               : draw<WeightFormat::kBf16>;
-    draw_format(*random, static_cast<size_t>(first) * columns, static_cast<size_t>(count) * columns, out);
-    return;
+    return draw(format, *random, static_cast<size_t>(first) * columns, static_cast<size_t>(count) * columns,
+                out);
   }
+  if (grouped) return copy_groups(*this, first, count, out);
+  if (unrounded) return copy_rounded(*this, first, count, out);
   const std::span source(values + first * row_bytes(), count * row_bytes());
   std::memcpy(out, source.data(), source.size());
   if (file != nullptr) file->release(source);
 }
 
 void StoredRows::copy_scales(std::span<float> out) const {
+  if (unrounded) return copy_rounding_scales(*this, out);
   for (size_t i = 0; i < num_scales(); ++i) {
-    out[i] = random ? random->fp8_scale() : decode_value(scale_format, scales, i);
+    out[i] = random ? random->row_scale(format) : float_at(scale_format, scales, i);
   }
 }
 
 std::vector<float> StoredRows::decode() const {
   std::vector<std::byte> stored(rows * row_bytes());
   copy_values(0, rows, stored.data());
-  std::vector<float> block_scales(num_scales());
-  copy_scales(block_scales);
   std::vector<float> decoded(static_cast<size_t>(rows) * columns);
+  decode_values(format, stored.data(), decoded);
+  std::vector<float> factors(num_scales());
+  if (factors.empty()) return decoded;
+  copy_scales(factors);
   for (size_t row = 0, i = 0; i < decoded.size(); ++row) {
     for (int column = 0; column < columns; ++column, ++i) {
-      decoded[i] = decode_value(format, stored.data(), i);
-      if (!block_scales.empty()) {
-        decoded[i] *= block_scales[row / kFp8Block * (columns / kFp8Block) + column / kFp8Block];
-      }
+      decoded[i] *=
+          factors[has_row_scales(format) ? row
+                                         : row / kFp8Block * (columns / kFp8Block) + column / kFp8Block];
     }
   }
   return decoded;
