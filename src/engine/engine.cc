@@ -25,7 +25,7 @@ Engine::Engine(Backend& backend, const ModelConfig& config, const ModelTensors& 
                [&, loaded = size_t{0}](size_t bytes) mutable {
                  if (on_progress) on_progress(loaded += bytes, plan_.footprint.weight_bytes);
                }),
-      rules_{config.vocab_size, plan_.limits.max_length, get_vocabulary()},
+      rules_{config.vocab_size, plan_.limits.max_length, get_vocabulary(), plan_.max_picture_tokens},
       scheduler_(plan_) {
   // A back end that works on the host's own thread has nothing to prepare.
   if (max_rounds_in_flight_ > 1) {

@@ -22,6 +22,8 @@ struct EngineOptions {
   // The host memory that the prefix cache may hold: on a CPU all that it has, and on a GPU what it spills to.
   std::optional<size_t> prefix_cache_bytes;
   std::optional<Speculation> speculation;  // whatever pays, by default
+  bool language_model_only = false;
+  std::optional<int> max_picture_tokens;  // of one picture, or one pair of frames
 };
 
 struct MemoryPlan {
@@ -30,6 +32,7 @@ struct MemoryPlan {
   CacheSizes cache;
   Speculation speculation;
   DecoderFootprint footprint;
+  int max_picture_tokens = 0;  // 0 if no tower is loaded
 
   size_t state_bytes() const { return limits.num_slots * footprint.slot_bytes; }
   size_t kv_bytes() const { return cache.num_pages * footprint.page_bytes; }

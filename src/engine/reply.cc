@@ -22,6 +22,7 @@ Job::Job(Request unchecked, OutputHandler handler, const ModelRules& model)
       rules(model),
       stop_matcher(request.stop_strings) {
   check_request(request, rules.vocab_size, rules.max_length);
+  check_media(request, rules.max_picture_tokens);
   if (rules.vocabulary.tokenizer == nullptr && !request.stop_strings.empty()) {
     throw InvalidRequest("stop needs a tokenizer, and none is loaded. Use stop_token_ids.");
   }
@@ -111,7 +112,7 @@ Finish Reply::finish_at(TokenId token) const {
 void Reply::send(Output output) {
   output.choice = choice_;
   output.savings = savings_;
-  if (output.finish != Finish::kCancelled && output.finish != Finish::kError) {
+  if (output.finish < Finish::kCancelled) {
     output.prompt_logprobs = std::exchange(scores_, {});
     if (detokenizer_ && output.finish != Finish::kNone) output.text += detokenizer_->finish();
     output.text = stop_matcher_.push(output.text);

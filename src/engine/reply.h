@@ -21,6 +21,7 @@ struct ModelRules {
   int vocab_size = 0;
   int max_length = 0;
   Vocabulary vocabulary;
+  int max_picture_tokens = 0;
 };
 
 // A checked request with its defaults filled in, which its choices share.

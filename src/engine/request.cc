@@ -77,4 +77,17 @@ void check_request(const Request& request, int vocab_size, int max_length) {
               most_logprobs);
 }
 
+void check_media(const Request& request, int max_picture_tokens) {
+  int64_t end = 0;
+  for (const MediaSpan& span : request.media) {
+    if (max_picture_tokens == 0) throw InvalidRequest("This model is served without a vision tower.");
+    check_range("The rows of a picture's tokens", span.rows, 1, max_picture_tokens);
+    check_range("The columns of a picture's tokens", span.columns, 1, max_picture_tokens / span.rows);
+    if (span.position < end) throw InvalidRequest("Pictures must be in order, and must not overlap.");
+    end = int64_t{span.position} + span.num_tokens();
+    if (end > std::ssize(request.prompt)) throw InvalidRequest("A picture ends after the prompt does.");
+    if (!span.decode) throw InvalidRequest("A picture has no pixels.");
+  }
+}
+
 }  // namespace qwick

@@ -2,9 +2,12 @@
 
 // What goes into the engine, and what comes out.
 
+#include <array>
 #include <functional>
 #include <memory>
 #include <optional>
+#include <span>
+#include <stop_token>
 #include <string>
 #include <vector>
 
@@ -40,6 +43,27 @@ enum class Thinking {
   kUnopened,  // the model opens it with its first token. Under a grammar it must.
 };
 
+// One frame or two, each [height, width, RGB], at the size that the span's tokens cover.
+struct MediaPixels {
+  std::span<const uint8_t> frames;
+  std::shared_ptr<const void> owner;  // keeps them alive
+};
+
+// A picture, or one pair of a video's frames: a run of pad tokens that take their embeddings from the tower.
+struct MediaSpan {
+  int position = 0;  // of its first token
+  int rows = 0;      // of tokens
+  int columns = 0;
+  std::array<uint8_t, 32> digest{};  // a cryptographic hash of all that decides the pixels
+  // Called only if no cache covers the span, on a thread where it may block, and perhaps more than once. It
+  // may be called for several spans at once, or after the request has ended. What it throws ends the request:
+  // InvalidRequest with Finish::kBadMedia, and all else with Finish::kError.
+  std::function<MediaPixels(const std::stop_token&)> decode;
+
+  int num_tokens() const { return rows * columns; }
+  int end() const { return position + num_tokens(); }
+};
+
 struct Request {
   std::vector<TokenId> prompt;
   // In any order, and several may share a position. They change what is cached, never the reply.
@@ -68,6 +92,9 @@ struct Request {
   // From Engine::read_grammar. It holds for all that follows </think>, or for the whole reply if there is no
   // thinking.
   std::shared_ptr<const Grammar> grammar;
+
+  // In the order of their positions. A pad token outside them is a token like any other.
+  std::vector<MediaSpan> media;
 };
 
 enum class Finish {
@@ -76,8 +103,9 @@ enum class Finish {
   kStopToken,
   kStopString,
   kLength,
-  kCancelled,
+  kCancelled,  // from here on, the reply was cut short
   kError,
+  kBadMedia,  // the request is at fault
 };
 
 // What the cache and speculation have done for one choice so far.
@@ -85,6 +113,7 @@ struct Savings {
   int cached_tokens = 0;  // of the prompt, which were not computed; final from the first output on
   int accepted_drafts = 0;
   int rejected_drafts = 0;
+  int encoded_media = 0;  // spans that the tower was run for, on behalf of any choice of the request
 };
 
 // One token of one choice, or the choice's end, or both. Each choice ends exactly once.
@@ -97,7 +126,7 @@ struct Output {
   // In a choice's first output, if wanted: entry i scores prompt token i + 1.
   std::vector<TokenResult> prompt_logprobs;
   Finish finish = Finish::kNone;
-  std::string detail;  // the stop string for kStopString, and the message for kError
+  std::string detail;  // the stop string for kStopString, and the message for kError and kBadMedia
   Savings savings;     // in every output. A request's cached tokens are those of its choice 0.
 };
 
@@ -109,12 +138,14 @@ class PromptTooLong : public InvalidRequest {
   PromptTooLong(size_t num_tokens, int max_length)
       : InvalidRequest(
             "This model's maximum context length is {} tokens, for the prompt and the reply together, but "
-            "the "
-            "prompt has {}.",
+            "the prompt has {}.",
             max_length, num_tokens) {}
 };
 
 // Throws InvalidRequest, naming the field as the APIs do, unless every number and token id is in range.
 void check_request(const Request& request, int vocab_size, int max_length);
+
+// The same for its media. With no tower, `max_picture_tokens` is 0.
+void check_media(const Request& request, int max_picture_tokens);
 
 }  // namespace qwick
