@@ -31,8 +31,16 @@ constexpr int kConvTaps = 4;
 struct DeltaShape {
   int num_key_heads = 0;
   int num_value_heads = 0;
+  bool cycles_key_heads = false;  // value heads take the key heads in turn, as in Qwen3.5's GGUF files
 
-  constexpr int key_head_of(int value_head) const { return value_head / (num_value_heads / num_key_heads); }
+  constexpr int heads_per_key() const { return num_value_heads / num_key_heads; }
+  constexpr int key_head_of(int value_head) const {
+    return cycles_key_heads ? value_head % num_key_heads : value_head / heads_per_key();
+  }
+  // The value heads of one key head, by an `index` below heads_per_key().
+  constexpr int value_head_of(int key_head, int index) const {
+    return cycles_key_heads ? index * num_key_heads + key_head : key_head * heads_per_key() + index;
+  }
 
   // A projected row is [q | k | v | z | b | a]; the convolution covers the first three.
   constexpr int key_offset() const { return num_key_heads * kDeltaHeadSize; }

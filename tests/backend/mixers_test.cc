@@ -221,6 +221,11 @@ TEST(DeltaRule, RingWrapsAndFolds) {
   check_delta_rule({2, 6}, !kAlikeKeys, {decoding(3, 70, 1), decoding(6, 30, kMaxShortRows)});
 }
 
+TEST(DeltaRule, QuickKeyHeadsInTurn) {
+  check_delta_rule({2, 6, /*cycles_key_heads=*/true}, !kAlikeKeys,
+                   {mixed(), snapshots(), decoding(3, 20, 1)});
+}
+
 TEST(DeltaRule, ManySequences) { check_delta_rule({1, 2}, !kAlikeKeys, {decoding(70, 24, 1)}); }
 
 TEST(DeltaRule, AlikeKeys) { check_delta_rule({2, 6}, kAlikeKeys, {prompts(), mixed(), decoding(3, 40, 2)}); }

@@ -174,7 +174,7 @@ Estimate DeltaReference::step(const Table& projected) {
   Estimate out(projected.rows, shape.output_width());
 
   const auto inputs_of = [&](int head, int first, int count) {
-    const int key_column = head / (shape.num_value_heads / shape.num_key_heads) * kSize;
+    const int key_column = shape.key_head_of(head) * kSize;
     HeadInputs in{with_length(block_of(convolved, first, count, key_column), 1 / std::sqrt(float{kSize})),
                   with_length(block_of(convolved, first, count, shape.key_offset() + key_column), 1),
                   block_of(convolved, first, count, shape.value_offset() + head * kSize)};

@@ -166,7 +166,7 @@ class HeadScan {
             static_cast<size_t>(layer_.shape.num_value_heads / layer_.shape.num_key_heads)};
   }
 
-  int value_head_at(int index) const { return key_head_ * static_cast<int>(value_heads_.size()) + index; }
+  int value_head_at(int index) const { return layer_.shape.value_head_of(key_head_, index); }
   int query_channel() const { return key_head_ * kSize; }
   int key_channel() const { return layer_.shape.key_offset() + key_head_ * kSize; }
   int value_channel(int index) const { return layer_.shape.value_offset() + value_head_at(index) * kSize; }
