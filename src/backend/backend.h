@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "backend/step_rules.h"
+#include "base/error.h"
 #include "checkpoint/model_config.h"
 #include "quant/stored_matrix.h"
 
@@ -74,6 +75,7 @@ struct StepLimits {
   int max_length = 0;  // of one sequence
   KvFormat kv_format = KvFormat::kBf16;
   bool has_mtp_layer = false;
+  bool has_vision = false;  // rows may bring embeddings and RoPE shifts
 };
 
 // How the engine should drive a back end.
@@ -84,8 +86,9 @@ struct BackendTraits {
   int max_steps_in_flight = 1;
   int default_max_rows = 0;
   int default_num_slots = 0;
-  bool has_own_memory = false;   // transfers to and from the host are possible
-  bool grows_on_demand = false;  // caches take memory only as they are used
+  int default_max_picture_tokens = 0;  // 0 for as many as the model allows
+  bool has_own_memory = false;         // transfers to and from the host are possible
+  bool grows_on_demand = false;        // caches take memory only as they are used
 };
 
 struct DeviceMemory {
@@ -99,6 +102,9 @@ struct DeviceRates {
   double bf16_operations_per_second = 0;
   double fp8_operations_per_second = 0;  // the BF16 rate where there is no faster one
 };
+
+class VisionBackend;
+struct VisionShape;
 
 // One thread at a time uses a back end. Running out of memory and device faults throw Error.
 class Backend {
@@ -117,6 +123,13 @@ class Backend {
 
   // Called once, before anything is made or run. It allocates all scratch, so that a step allocates none.
   virtual void configure(const ModelConfig& config, const StepLimits& limits) = 0;
+
+  // Memory and operations for encoding up to `max_patches` at once, and the bytes that this takes. Like the
+  // two after them, they need no `configure`.
+  virtual std::unique_ptr<VisionBackend> open_vision(const VisionShape& /*shape*/, int /*max_patches*/) {
+    throw Error("this device cannot run a vision tower");
+  }
+  virtual size_t vision_bytes(const VisionShape& /*shape*/, int /*max_patches*/) const { return 0; }
 
   // These copy; the source may go once they return.
   virtual std::unique_ptr<Matrix> load_matrix(const StoredMatrix& stored) = 0;
@@ -140,7 +153,7 @@ class Backend {
   // Returns a faster way to call `operations` inside any later step. They must always be the same calls.
   virtual std::function<void()> record(std::function<void()> operations) { return operations; }
 
-  // residual = table[token]. A step's first operation.
+  // residual = table[token], or the row's own embedding. A step's first operation.
   virtual void embed(const Matrix& table, Activations& residual) = 0;
 
   // out = weights * norm(residual) + bias. `bias` may be null. `out` has either precision.

@@ -113,6 +113,12 @@ struct HistoryReset {
   int32_t num_output_tokens = 0;
 };
 
+// With pictures a token has three positions, in time, down and across. Each is the row's position in the
+// cache plus its shift, and RoPE's pair i turns by that of axis i % 3.
+struct RopeShift {
+  int32_t axes[3] = {};
+};
+
 struct StepPlan {
   // From 0 on, the step runs the MTP layer to guess each sequence's draft of this number. A sequence then has
   // one row, that many places past its length, which does not change; the row samples
@@ -121,6 +127,10 @@ struct StepPlan {
   std::vector<Transfer> transfers;      // made in this order, before anything else
   std::vector<StepSequence> sequences;  // in the order of their rows, each slot at most once
   std::vector<TokenId> tokens;          // one for each row
+  std::vector<RopeShift> rope_shifts;   // one for each row, or none if all are zero
+  // Rows, in order, that bring their own embedding. It replaces the token's, in the MTP layer's pairs too.
+  std::vector<int32_t> embedded_rows;
+  std::vector<uint16_t> embeddings;  // [embedded_rows.size(), hidden] in BF16
   std::vector<PageAssignment> pages;
   std::vector<StepSnapshot> snapshots;  // in the order of their rows, no two at the same one
   std::vector<LogitRow> logit_rows;     // in the order of their rows

@@ -8,6 +8,7 @@
 #include "base/mapped_file.h"
 #include "checkpoint/config_file.h"
 #include "checkpoint/model_tensors.h"
+#include "checkpoint/vision_tensors.h"
 
 namespace qwick {
 
@@ -40,6 +41,9 @@ class Checkpoint {
   const std::filesystem::path& folder() const { return folder_; }
   const ModelConfig& config() const { return config_; }
   const ModelTensors& tensors() const { return tensors_; }
+  // Null for a model that runs on text alone, and then `why_no_vision` completes "it cannot see, since ...".
+  const VisionModel* vision() const { return vision_ ? &*vision_ : nullptr; }
+  const std::string& why_no_vision() const { return why_no_vision_; }
   const TensorAccount& account() const { return account_; }
 
  private:
@@ -47,6 +51,8 @@ class Checkpoint {
   std::vector<std::unique_ptr<MappedFile>> files_;
   ModelConfig config_;
   ModelTensors tensors_;
+  std::optional<VisionModel> vision_;
+  std::string why_no_vision_ = "the model has no vision tower";
   TensorAccount account_;
 };
 

@@ -30,6 +30,7 @@ struct TensorLayout {
 struct ConfigOverrides {
   std::string hf_overrides;  // a JSON object, or empty
   std::optional<double> yarn_factor;
+  bool language_model_only = false;  // leaves the vision tower unread
 };
 
 struct ConfigFile {
