@@ -48,8 +48,4 @@ constexpr TableTaps table_taps(int index, int count, int table_side) {
           static_cast<float>(scaled % (count - 1)) / static_cast<float>(count - 1)};
 }
 
-// RoPE turns all of a head, in pairs (i, i + head_size / 2). With n = head_size / 4, pair i has the frequency
-// kVisionRopeBase^(-(i % n) / n), and its position is the patch's row if i < n, and else its column.
-constexpr float kVisionRopeBase = 10'000;
-
 }  // namespace qwick

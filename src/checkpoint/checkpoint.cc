@@ -6,6 +6,7 @@
 #include "checkpoint/dummy_source.h"
 #include "checkpoint/file_source.h"
 #include "checkpoint/tensor_names.h"
+#include "checkpoint/vision_files.h"
 
 namespace qwick {
 namespace {
@@ -40,13 +41,22 @@ TensorAccount account_for(const FileSource& source, const TensorLayout& layout,
 Checkpoint::Checkpoint(std::filesystem::path folder, LoadFormat format, const ConfigOverrides& overrides)
     : folder_(std::move(folder)) {
   ConfigFile file = read_config(folder_, overrides);
+  why_no_vision_ = file.why_no_vision;
+  const auto read_vision = [&](TensorSource& source) {
+    if (!file.vision) return;
+    if (auto tensors = read_vision_tensors(*file.vision, source))
+      vision_ = {*file.vision, std::move(*tensors)};
+    why_no_vision_ = vision_ ? "" : "the model's files lack the weights of its vision tower";
+  };
   if (format == LoadFormat::kDummy) {
     DummySource source(file.layout);
     tensors_ = read_decoder(file, source);
+    read_vision(source);
   } else {
     FileSource source(folder_, files_);
     tensors_ = read_decoder(file, source);
     account_ = account_for(source, file.layout, folder_);
+    read_vision(source);
   }
   config_ = std::move(file.model);
 }

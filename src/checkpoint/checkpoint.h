@@ -25,8 +25,8 @@ struct TensorTotals {
 // Where every tensor of the files went. All zero for dummy weights.
 struct TensorAccount {
   TensorTotals decoder;      // with the MTP layer
-  TensorTotals vision;       // left unread, as are the next two
-  TensorTotals spare_mtp;    // such as a second layer
+  TensorTotals vision;       // whether or not it is used
+  TensorTotals spare_mtp;    // left unread, such as a second layer
   TensorTotals rope_tables;  // which old Llama files store, although the config gives them
 };
 
@@ -52,7 +52,7 @@ class Checkpoint {
   ModelConfig config_;
   ModelTensors tensors_;
   std::optional<VisionModel> vision_;
-  std::string why_no_vision_ = "the model has no vision tower";
+  std::string why_no_vision_;
   TensorAccount account_;
 };
 

@@ -6,6 +6,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <filesystem>
 #include <nlohmann/json.hpp>
 #include <optional>
 #include <string>
@@ -14,6 +15,9 @@
 #include "quant/weight_format.h"
 
 namespace qwick {
+
+// The JSON object that a file holds.
+nlohmann::json read_object(const std::filesystem::path& path);
 
 // A short form for messages. A nested value is not written out, since that would recurse as deep as it is.
 inline std::string describe(const nlohmann::json& value) {

@@ -10,6 +10,7 @@
 #include "checkpoint/config_fields.h"
 #include "checkpoint/model_file.h"
 #include "checkpoint/rope_config.h"
+#include "checkpoint/vision_files.h"
 
 namespace qwick {
 namespace {
@@ -47,20 +48,6 @@ constexpr std::array kFamilies = {
     Family{"llama"},
 };
 
-json read_object(const std::filesystem::path& path) {
-  const auto file = map_model_file(path);
-  if (file->text().size() > kMaxConfigBytes) {
-    throw Error("{} is too large for a config: the limit is {} bytes", path.string(), kMaxConfigBytes);
-  }
-  try {
-    json object = json::parse(file->text());
-    if (object.is_object()) return object;
-  } catch (const json::exception& failure) {
-    throw Error("{} is not valid JSON: {:.200}", path.string(), failure.what());
-  }
-  throw Error("{} does not hold a JSON object", path.string());
-}
-
 json parse_overrides(const std::string& text) {
   static constexpr int kMaxDepth = 32;
   const auto limit_depth = [](int depth, json::parse_event_t /*event*/, json& /*value*/) {
@@ -79,7 +66,7 @@ json parse_overrides(const std::string& text) {
 // Objects are merged at every depth, and a null removes a field.
 void apply_overrides(json overrides, json& root) {
   // These are read from the top level. Any other field there is meant for the decoder, wherever that is.
-  for (const char* key : {"model_type", "tie_word_embeddings", "quantization_config"}) {
+  for (const char* key : {"model_type", "tie_word_embeddings", "quantization_config", "vision_config"}) {
     if (!overrides.contains(key)) continue;
     root[key].merge_patch(overrides[key]);
     overrides.erase(key);
@@ -230,7 +217,37 @@ void add_end_tokens(const Fields& holder, ModelConfig& model) {
   }
 }
 
+// A tower that we cannot run costs the pictures, which are then refused with the reason, and not the text.
+void read_vision(const Fields& top, const Fields& text, const std::filesystem::path& folder,
+                 const ConfigOverrides& overrides, ConfigFile& file) {
+  if (top.find("vision_config") == nullptr) return;
+  if (overrides.language_model_only) {
+    file.why_no_vision = "--language-model-only was given";
+    return;
+  }
+  try {
+    top.expect("language_model_only", false, "it turns the vision tower off");
+    file.vision = read_vision_config(top, text, file.model, folder);
+  } catch (const Error& failure) {
+    file.why_no_vision = failure.what();
+  }
+}
+
 }  // namespace
+
+json read_object(const std::filesystem::path& path) {
+  const auto file = map_model_file(path);
+  if (file->text().size() > kMaxConfigBytes) {
+    throw Error("{} is too large for a config: the limit is {} bytes", path.string(), kMaxConfigBytes);
+  }
+  try {
+    json object = json::parse(file->text());
+    if (object.is_object()) return object;
+  } catch (const json::exception& failure) {
+    throw Error("{} is not valid JSON: {:.200}", path.string(), failure.what());
+  }
+  throw Error("{} does not hold a JSON object", path.string());
+}
 
 ConfigFile read_config(const std::filesystem::path& folder, const ConfigOverrides& overrides) {
   const std::filesystem::path path = folder / kConfigFile;
@@ -268,7 +285,9 @@ ConfigFile read_config(const std::filesystem::path& folder, const ConfigOverride
   if (const std::filesystem::path generation = folder / kGenerationConfigFile; exists(generation)) {
     add_end_tokens(Fields(read_object(generation), generation.string() + ": "), model);
   }
-  return {std::move(model), std::move(layout)};
+  ConfigFile file{std::move(model), std::move(layout)};
+  read_vision(top, text, folder, overrides, file);
+  return file;
 }
 
 }  // namespace qwick

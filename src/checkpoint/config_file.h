@@ -6,6 +6,7 @@
 #include <unordered_set>
 
 #include "checkpoint/model_config.h"
+#include "checkpoint/vision_config.h"
 #include "quant/weight_format.h"
 
 namespace qwick {
@@ -36,6 +37,8 @@ struct ConfigOverrides {
 struct ConfigFile {
   ModelConfig model;
   TensorLayout layout;
+  std::optional<VisionConfig> vision;
+  std::string why_no_vision = "the model has no vision tower";
 };
 
 // Reads config.json, and generation_config.json if there is one. Throws Error, naming the field, for whatever

@@ -22,8 +22,8 @@ StoredRows DummySource::matrix(const std::string& name, const Shape& shape, Matr
 
 std::vector<float> DummySource::vector(const std::string& /*name*/, const Shape& shape, VectorRole role) {
   StoredRows rows = shaped_rows(shape, WeightFormat::kBf16);
-  if (role == VectorRole::kConvolution) {
-    rows.random = next_weights(0.5F);
+  if (role == VectorRole::kConvolution || role == VectorRole::kTable) {
+    rows.random = next_weights(role == VectorRole::kTable ? 0.02F : 0.5F);
     return rows.decode();
   }
   std::vector<float> values(rows.columns, role == VectorRole::kGain ? 1.F : 0.F);

@@ -63,7 +63,11 @@ class Download {
     snapshot_ = cache_.snapshot(commit_);
     fetch(kGenerationConfigFile);
     if (!fs::exists(snapshot_ / kConfigFile)) store({*config.file});
-    read_config(snapshot_);  // refuses an unsupported model before its weights are downloaded
+    // This also refuses an unsupported model before its weights are downloaded.
+    if (read_config(snapshot_).vision) {
+      for (const char* file_name : {kProcessorsFile, kPictureProcessorFile, kVideoProcessorFile})
+        fetch(file_name);
+    }
     if (needs.tokenizer) fetch_tokenizer();
     if (needs.weights) fetch_weights();
     // A revision moves on only to a commit that can be served offline as well as its last could.

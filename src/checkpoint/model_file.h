@@ -9,6 +9,9 @@ namespace qwick {
 
 constexpr const char* kConfigFile = "config.json";
 constexpr const char* kGenerationConfigFile = "generation_config.json";
+constexpr const char* kProcessorsFile = "processor_config.json";
+constexpr const char* kPictureProcessorFile = "preprocessor_config.json";
+constexpr const char* kVideoProcessorFile = "video_preprocessor_config.json";
 constexpr const char* kWeightsFile = "model.safetensors";
 constexpr const char* kShardIndexFile = "model.safetensors.index.json";
 

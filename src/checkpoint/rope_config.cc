@@ -96,7 +96,7 @@ void read_yarn(const Fields& rope, float base, std::optional<double> given_facto
 
 }  // namespace
 
-// M-RoPE's sections are not read: for text its three axes are the same position.
+// M-RoPE's sections are left to read_vision_config: for text its three axes are the same position.
 void read_rope(const Fields& text, bool is_hybrid, std::optional<double> yarn_factor, ModelConfig& model) {
   model.max_positions = text.count("max_position_embeddings", kMaxPositions);
   const char* key = text.section("rope_scaling") ? "rope_scaling" : "rope_parameters";

@@ -16,7 +16,7 @@ enum class MatrixRole {
   kSensitive,   // what it leaves: the head, routers, and the delta rule's gates
 };
 
-enum class VectorRole { kGain, kGainLessOne, kBias, kConvolution, kLogDecay };
+enum class VectorRole { kGain, kGainLessOne, kBias, kConvolution, kLogDecay, kTable };
 
 // Tensors by their names in a safetensors checkpoint. Asking for one that is missing, or that has another
 // shape, throws Error.

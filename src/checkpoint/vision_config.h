@@ -17,6 +17,10 @@ constexpr int kTokenSide = 2 * kPatchSide;
 
 constexpr float kVisionNormEpsilon = 1e-6F;
 
+// RoPE turns all of a head, in pairs (i, i + head_size / 2). With n = head_size / 4, pair i has the frequency
+// kVisionRopeBase^(-(i % n) / n), and its position is the patch's row if i < n, and else its column.
+constexpr float kVisionRopeBase = 10'000;
+
 struct VisionShape {
   int width = 0;  // a multiple of 64
   int num_heads = 0;

@@ -120,6 +120,7 @@ void check_listing(const std::filesystem::path& source) {
                                  [&](const auto& entry) { return entry.first.starts_with(prefix); });
   };
   EXPECT_EQ(account.vision.count, count_under("model.visual."));
+  EXPECT_EQ(checkpoint.vision() != nullptr, account.vision.count > 0) << checkpoint.why_no_vision();
   EXPECT_EQ(checkpoint.tensors().mtp.has_value(), count_under("mtp.") > 0);
 
   EXPECT_EQ(describe_segments(Checkpoint(source, LoadFormat::kDummy).tensors()),

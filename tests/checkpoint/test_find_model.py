@@ -22,6 +22,7 @@ SHARDS = [f"model-{number}-of-6.safetensors" for number in range(1, 7)]
 CONFIGS = {
     "config.json": (ROOT / "tiny-model/model/config.json").read_bytes(),
     "generation_config.json": b'{"top_k": 20}',
+    "preprocessor_config.json": b'{"max_pixels": 65536}',
 }
 TOKENIZER = {"tokenizer.json": b"{}", "tokenizer_config.json": b"{ }", "chat_template.jinja": b""}
 WEIGHTS = {
