@@ -35,13 +35,17 @@ __global__ void __launch_bounds__(kThreads)
   if (index >= step.counts->rows) return;
   const ResolvedRow row = step.rows[index];
   const ResolvedSequence sequence = step.sequences[row.sequence];
+  const int embedding = step.picture_row(index).embedding;
   wait_for_predecessor();
   if (blockIdx.y == 0) {
     for (int column = 4 * threadIdx.x; column < width; column += 4 * kThreads) {
       store_as(pairing.zeroed[index] + column, float4{});
     }
-    return write_normed(width, previous.epsilon, pairing.embedding_gain, pairing.pairs[index],
-                        [&](int column) { return load_four(pairing.table, row.token, column); });
+    return write_normed(
+        width, previous.epsilon, pairing.embedding_gain, pairing.pairs[index], [&](int column) {
+          return embedding < 0 ? load_four(pairing.table, row.token, column)
+                               : unpack_bf16(load_as<uint2>(step.embeddings[embedding] + column));
+        });
   }
   const auto read_residual = [&](int column) {
     return load_as<float4>(previous.residual[index - 1] + column);

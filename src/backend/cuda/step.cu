@@ -42,12 +42,18 @@ __global__ void embed_kernel(DeviceStep step, Weights table, Rotations rotations
   release_successor();
   const int index = blockIdx.x;
   const ResolvedRow row = index < step.counts->rows ? step.rows[index] : ResolvedRow{};
+  const PictureRow picture = step.picture_row(index);
   for (int column = 4 * threadIdx.x; column < table.columns(); column += 4 * blockDim.x) {
-    store_as(residual[index] + column, load_four(table, row.token, column));
+    store_as(residual[index] + column,
+             picture.embedding < 0
+                 ? load_four(table, row.token, column)
+                 : unpack_bf16(load_as<uint2>(step.embeddings[picture.embedding] + column)));
   }
   for (int pair = threadIdx.x; pair < rotations.turns.stride; pair += blockDim.x) {
+    const auto [time, down, across] = picture.shift.axes;
+    const int position = row.position + (pair % 3 == 0 ? time : pair % 3 == 1 ? down : across);
     float2 turn;
-    sincosf(static_cast<float>(row.position) * rotations.frequencies[pair], &turn.y, &turn.x);
+    sincosf(static_cast<float>(position) * rotations.frequencies[pair], &turn.y, &turn.x);
     rotations.turns[index][pair] = {turn.x * rotations.scale, turn.y * rotations.scale};
   }
 }

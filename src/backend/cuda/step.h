@@ -23,6 +23,12 @@ struct ResolvedRow {
   int32_t page = 0;
 };
 
+// What pictures change about a row.
+struct PictureRow {
+  RopeShift shift;
+  int32_t embedding = -1;  // its row of DeviceStep::embeddings, if it brings its own
+};
+
 // One block's share of attention, for each KV head. A sequence's queries are numbered by row, then by head
 // within the KV head's group.
 struct AttentionTile {
@@ -47,6 +53,7 @@ struct StepCounts {
   int32_t logit_rows = 0;
   int32_t short_tiles = 0;
   int32_t split_rows = 0;
+  int32_t picture_rows = 0;  // as many as the rows, or none
 };
 
 constexpr int kChunkTokens = 64;
@@ -73,6 +80,12 @@ struct DeviceStep {
   StepSnapshot* snapshots = nullptr;
   SlotCursor* cursors = nullptr;
   Rows<int32_t> page_table;  // [slot, index]
+  PictureRow* picture_rows = nullptr;
+  Rows<Bf16> embeddings;
+
+  constexpr PictureRow picture_row(int row) const {
+    return row < counts->picture_rows ? picture_rows[row] : PictureRow{};
+  }
 };
 
 // What launches are sized by. In a recorded graph these are upper bounds, and kernels read the true counts.
@@ -92,7 +105,7 @@ struct PinnedPlan {
     int32_t* to = nullptr;
     int num_words = 0;
   };
-  static constexpr int kNumCopies = 6;
+  static constexpr int kNumCopies = 7;
 
   StepCounts counts;
   int draft_depth = -1;

@@ -15,6 +15,7 @@ StepQueue::StepQueue(const Gpu& gpu, const ModelConfig& config, const StepLimits
   }
   const size_t slots = limits.num_slots;
   const size_t logit_rows = limits.max_logit_rows;
+  const size_t picture_rows = limits.has_vision ? limits.max_rows : 0;
   const int num_pages = ceil_div(limits.max_length, kPageTokens);
   sampler_.step = {
       .counts = arena.take<StepCounts>(1),
@@ -28,7 +29,9 @@ StepQueue::StepQueue(const Gpu& gpu, const ModelConfig& config, const StepLimits
       .first_chunks = arena.take<int32_t>(slots + 1),
       .snapshots = arena.take<StepSnapshot>(kMaxStepSnapshots),
       .cursors = arena.take<SlotCursor>(slots),
-      .page_table = {arena.take<int32_t>(slots * num_pages), num_pages}};
+      .page_table = {arena.take<int32_t>(slots * num_pages), num_pages},
+      .picture_rows = arena.take<PictureRow>(picture_rows),
+      .embeddings = {arena.take<Bf16>(picture_rows * config.hidden_size), config.hidden_size}};
   const int padded_vocab = round_up(config.vocab_size, 8);
   sampler_.group_largest = {arena.take<float>(logit_rows * sampler_.num_groups()), sampler_.num_groups()};
   sampler_.token_counts = {arena.take<TokenCount>(slots * padded_vocab), padded_vocab};
@@ -71,8 +74,19 @@ void StepQueue::make_lists(const StepPlan& plan) {
     shape_.first_chunks.push_back(static_cast<int32_t>(chunks_.size()));
   }
   const auto count = [](const auto& list) { return static_cast<int32_t>(list.size()); };
-  shape_.counts = {count(rows_), count(plan.sequences), count(plan.logit_rows),
-                   count(attention_.short_tiles()), count(attention_.split_rows())};
+  picture_rows_.clear();
+  if (!plan.rope_shifts.empty() || !plan.embedded_rows.empty()) {
+    if (!limits_.has_vision) throw Error("a step has a picture, but the back end was set up for text alone");
+    picture_rows_.resize(rows_.size());
+    for (int i = 0; i < count(plan.rope_shifts); ++i) picture_rows_[i].shift = plan.rope_shifts[i];
+    for (int i = 0; i < count(plan.embedded_rows); ++i) picture_rows_[plan.embedded_rows[i]].embedding = i;
+  }
+  shape_.counts = {count(rows_),
+                   count(plan.sequences),
+                   count(plan.logit_rows),
+                   count(attention_.short_tiles()),
+                   count(attention_.split_rows()),
+                   count(picture_rows_)};
   shape_.long_tiles = count(attention_.long_tiles());
   wants_logprobs_ =
       std::ranges::any_of(plan.logit_rows, [](const LogitRow& row) { return row.num_top_logprobs >= 0; });
@@ -100,18 +114,18 @@ PinnedPlan StepQueue::lay_out(const StepPlan& plan, Arena& arena, InFlight& step
   step.results = {sampler_.results, plan.logit_rows.size()};
   if (writes) std::ranges::fill(step.results, TokenResult{});
   const DeviceStep& to = device();
-  return {
-      .counts = shape_.counts,
-      .draft_depth = plan.draft_depth,
-      .num_pages = static_cast<int>(plan.pages.size()),
-      .num_snapshots = shape_.snapshots,
-      .sequences = pin(plan.sequences),
-      .rows = pin(rows_),
-      .pages = pin(plan.pages),
-      .snapshots = pin(plan.snapshots),
-      .copies = {copy(plan.logit_rows, to.logit_rows), copy(attention_.short_tiles(), to.short_tiles),
-                 copy(attention_.long_tiles(), to.long_tiles), copy(attention_.split_rows(), to.split_rows),
-                 copy(chunks_, to.chunks), copy(shape_.first_chunks, to.first_chunks)}};
+  return {.counts = shape_.counts,
+          .draft_depth = plan.draft_depth,
+          .num_pages = static_cast<int>(plan.pages.size()),
+          .num_snapshots = shape_.snapshots,
+          .sequences = pin(plan.sequences),
+          .rows = pin(rows_),
+          .pages = pin(plan.pages),
+          .snapshots = pin(plan.snapshots),
+          .copies = {copy(plan.logit_rows, to.logit_rows), copy(attention_.short_tiles(), to.short_tiles),
+                     copy(attention_.long_tiles(), to.long_tiles),
+                     copy(attention_.split_rows(), to.split_rows), copy(chunks_, to.chunks),
+                     copy(shape_.first_chunks, to.first_chunks), copy(picture_rows_, to.picture_rows)}};
 }
 
 std::byte* StepQueue::GrowingBytes::reserve(size_t bytes) {
@@ -122,8 +136,20 @@ std::byte* StepQueue::GrowingBytes::reserve(size_t bytes) {
   return memory.get();
 }
 
+void StepQueue::send_embeddings(std::span<const Bf16> embeddings) {
+  if (!embeddings_sent_) embeddings_sent_ = make_event();
+  check(cudaEventSynchronize(embeddings_sent_.get()), "running a step");
+  auto* pinned = reinterpret_cast<Bf16*>(embeddings_.reserve(embeddings.size_bytes()));
+  std::ranges::copy(embeddings, pinned);
+  check(cudaMemcpyAsync(device().embeddings.values, pinned, embeddings.size_bytes(), cudaMemcpyHostToDevice,
+                        gpu_.stream),
+        "sending a picture's embeddings");
+  check(cudaEventRecord(embeddings_sent_.get(), gpu_.stream), "sending a picture's embeddings");
+}
+
 void StepQueue::begin(const StepPlan& plan) {
   make_lists(plan);
+  if (!plan.embeddings.empty()) send_embeddings(plan.embeddings);
   InFlight& step = in_flight_[num_ended_ % in_flight_.size()];
   Arena sizes;
   lay_out(plan, sizes, step, false);

@@ -43,6 +43,7 @@ class StepQueue {
   };
 
   void make_lists(const StepPlan& plan);
+  void send_embeddings(std::span<const Bf16> embeddings);
   PinnedPlan lay_out(const StepPlan& plan, Arena& arena, InFlight& step, bool writes);
 
   const Gpu& gpu_;
@@ -51,12 +52,16 @@ class StepQueue {
   AttentionPartials partials_;
   Sampler sampler_;
   std::array<InFlight, kDepth*(kMaxDrafts + 1)> in_flight_;
+  // Embeddings are too large for each step to have room of its own. They leave here as their step starts.
+  GrowingBytes embeddings_;
+  Event embeddings_sent_;
   uint64_t num_ended_ = 0;
   uint64_t num_collected_ = 0;
 
   // Of the current step.
   StepShape shape_;
   std::vector<PlannedRow> rows_;
+  std::vector<PictureRow> picture_rows_;
   std::vector<ScanChunk> chunks_;
   const TokenId* history_tokens_ = nullptr;
   bool wants_logprobs_ = false;
