@@ -6,10 +6,10 @@
 #include <memory>
 #include <span>
 #include <string>
+#include <stdexcept>
 #include <vector>
 
 #include "backend/step_rules.h"
-#include "base/error.h"
 #include "checkpoint/model_config.h"
 #include "quant/stored_matrix.h"
 
@@ -127,7 +127,7 @@ class Backend {
   // Memory and operations for encoding up to `max_patches` at once, and the bytes that this takes. Like the
   // two after them, they need no `configure`.
   virtual std::unique_ptr<VisionBackend> open_vision(const VisionShape& /*shape*/, int /*max_patches*/) {
-    throw Error("this device cannot run a vision tower");
+    throw std::logic_error("this device cannot run a vision tower");
   }
   virtual size_t vision_bytes(const VisionShape& /*shape*/, int /*max_patches*/) const { return 0; }
 
