@@ -169,6 +169,8 @@ __device__ inline float sigmoid(float x) {
 __device__ inline float silu(float x) { return x * sigmoid(x); }
 __device__ inline float4 silu(float4 v) { return {silu(v.x), silu(v.y), silu(v.z), silu(v.w)}; }
 
+__device__ inline float tanh_gelu(float x) { return x * sigmoid(x * (1.59576912F + 0.07135482F * x * x)); }
+
 // Over each run of kLanes neighbouring lanes.
 template <int kLanes = kWarpSize>
 __device__ float lane_sum(float value) {

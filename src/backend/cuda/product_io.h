@@ -26,6 +26,7 @@ struct Destination {
   void* values = nullptr;
   int stride = 0;
   const float* bias = nullptr;
+  bool has_gelu = false;  // in its tanh form, after the bias; only tiled products take it
 };
 
 // The gate and the up projection have the same format.

@@ -149,6 +149,7 @@ class TileWriter {
         if (column < columns_left) sum += out.bias[first_column + column];
       });
     }
+    if (out.has_gelu) for_each_value(sums, [](float& sum, int, int) { sum = tanh_gelu(sum); });
     const bool is_regular =
         reinterpret_cast<uintptr_t>(out.values) % 16 == 0 && (columns_left >= kHalf || columns_left % 8 == 0);
     const Rows<float> floats{static_cast<float*>(out.values) + first_column, out.stride};
