@@ -79,6 +79,31 @@ Table fill_tokens(const Step& turns, const std::vector<int>& positions, int voca
   return logits;
 }
 
+void add_pictures(const std::vector<int>& positions, int hidden_size, StepPlan& plan) {
+  bool has_shifts = false;
+  for (size_t i = 0; i < positions.size(); ++i) {
+    for (int row = 0; row < plan.sequences[i].num_rows; ++row) {
+      const int position = positions[i] + row;
+      has_shifts |= plan.rope_shifts.emplace_back(shift_at(position)).axes[0] != 0;
+      if (!is_in_picture(position)) continue;
+      plan.embedded_rows.push_back(plan.sequences[i].first_row + row);
+      for (int column = 0; column < hidden_size; ++column) {
+        plan.embeddings.push_back(float_to_bf16(picture_embedding(position, column)));
+      }
+    }
+  }
+  if (!has_shifts) plan.rope_shifts.clear();
+}
+
+// The rig's table of embeddings is all zeros.
+Table embedded(const StepPlan& plan, int hidden_size) {
+  Table rows(static_cast<int>(plan.tokens.size()), hidden_size);
+  for (size_t i = 0; i < plan.embeddings.size(); ++i) {
+    rows[plan.embedded_rows[i / hidden_size]][i % hidden_size] = bf16_to_float(plan.embeddings[i]);
+  }
+  return rows;
+}
+
 }  // namespace
 
 void MixerCase::solve(const Reference& fresh, const std::function<Table(int)>& draw) {
@@ -120,6 +145,7 @@ void MixerCase::solve(const Reference& fresh, const std::function<Table(int)>& d
     limits_.max_rows = std::max(limits_.max_rows, solved.input.rows);
     limits_.max_logit_rows = std::max(limits_.max_logit_rows, num_logit_rows);
   }
+  limits_.has_vision = script_.has_pictures;
   limits_.num_slots = sequences.rbegin()->first + 1;
   limits_.max_logit_rows = std::max(limits_.max_logit_rows, limits_.num_slots);
 }
@@ -132,7 +158,13 @@ void MixerCase::play(Rig& rig, const Buffer& in, const Buffer& out,
     const Step turns = sequences_of(script_.steps[i]);
     StepPlan plan = planner.plan(script_.steps[i]);
     const Table logits = fill_tokens(turns, positions, rig.logits().width, plan);
+    const int hidden_size = rig.residual().width;
+    if (script_.has_pictures) add_pictures(positions, hidden_size, plan);
     rig.begin(plan);
+    if (script_.has_pictures &&
+        rig.read(rig.residual(), input.rows).values != embedded(plan, hidden_size).values) {
+      throw Error("{} has the wrong embeddings", describe(i, turns, positions));
+    }
     rig.write(input, in);
     rig.poison(input.rows, out);
     body({describe(i, turns, positions), input, output, plan.draft_depth >= 0});

@@ -51,8 +51,9 @@ void check_attention(const AttentionShape& shape, const AttentionSetting& settin
                                  .value_scale = setting.value_scale};
   const int first_key = setting.is_mtp_layer ? 1 : 0;
   for (const Script& script : scripts) {
-    const MixerCase mixer(script, AttentionReference(config, tensors, setting.kv_format, first_key),
-                          [&](int count) { return rounded(draw_attention_rows(shape, count, random)); });
+    const MixerCase mixer(
+        script, AttentionReference(config, tensors, setting.kv_format, first_key, script.has_pictures),
+        [&](int count) { return rounded(draw_attention_rows(shape, count, random)); });
     StepLimits limits = mixer.limits();
     limits.kv_format = setting.kv_format;
     const std::string name =
@@ -191,6 +192,14 @@ TEST(Attention, MtpLayer) { check_attention({16, 2, 256, 64, true}, kMtpLayer, {
 TEST(Attention, QuickYarn) {
   check_attention({4, 1, 256, 64, true}, {.rope_scale = kYarnScale}, {mixed()});
   check_attention({5, 1, 128, 128}, {.has_norms = false, .rope_scale = kYarnScale}, {mixed()});
+}
+
+TEST(Attention, QuickPictures) {
+  check_attention({4, 1, 256, 64, true}, kWithNorms,
+                  {with_pictures(mixed()), with_pictures(decoding(2, 14, 3))});
+  check_attention({4, 2, 256, 64, true}, {.rope_scale = kYarnScale},
+                  {with_pictures(rejections(3, 7)), with_pictures(long_context(600, 300))});
+  check_attention({4, 1, 256, 64, true}, kMtpLayer, {with_pictures(drafting(130, 3))});
 }
 
 TEST(Attention, QuickFp8) {

@@ -21,7 +21,7 @@ void check_pairing(const ModelConfig& config, WeightFormat format, const std::ve
                                random.normals(size, 1, 0.3F),
                                random.normals(size, 1, 0.3F)};
   for (const Script& script : scripts) {
-    const MixerCase mixer(script, PairingReference(config, tensors),
+    const MixerCase mixer(script, PairingReference(config, tensors, script.has_pictures),
                           [&](int count) { return random.table(count, size, 7); });
     StepLimits limits = mixer.limits();
     limits.has_mtp_layer = true;
@@ -56,6 +56,11 @@ void check_pairing(const ModelConfig& config, WeightFormat format, const std::ve
 TEST(Pairing, QuickEveryScript) {
   check_pairing(small_hybrid(), WeightFormat::kBf16,
                 {mixed(), broken(), taking_back(), snapshots(), copies(), drafting(70, 4)});
+}
+
+TEST(Pairing, QuickPictures) {
+  check_pairing(small_hybrid(), WeightFormat::kBf16,
+                {with_pictures(mixed()), with_pictures(snapshots()), with_pictures(drafting(70, 4))});
 }
 
 TEST(Pairing, RingWraps) {

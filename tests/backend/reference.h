@@ -32,7 +32,7 @@ Estimate added(Estimate sum, const Table& addend);
 class AttentionReference {
  public:
   AttentionReference(const ModelConfig& config, const AttentionTensors& weights, KvFormat format,
-                     int first_key);
+                     int first_key, bool has_pictures);
 
   // Deep inside a long chunk only some rows are computed. The others get an infinite variance.
   Estimate step(const Table& projected);
@@ -45,6 +45,7 @@ class AttentionReference {
   const AttentionTensors& weights_;
   bool is_fp8_;
   int first_key_;
+  bool has_pictures_;
   Table keys_;
   Table values_;
 };
@@ -69,6 +70,24 @@ class DeltaReference {
 // The tokens of the scripted sequences.
 constexpr TokenId token_at(int position) { return (37 * position + 11) % 1000; }
 
+// Their pictures, if they have any: from position 4 on, one of 5 x 6 tokens in every 50.
+constexpr int index_in_picture(int position) { return (position + 46) % 50; }
+constexpr bool is_in_picture(int position) { return index_in_picture(position) < 30; }
+
+constexpr RopeShift shift_at(int position) {
+  const int before = -24 * ((position + 16) / 50);
+  const int index = index_in_picture(position);
+  if (!is_in_picture(position)) return {{before, before, before}};
+  // Far more than a token down or across, so that the slow pairs show their axis too.
+  constexpr int kStretch = 40'000;
+  return {{before - index, before - index + index / 6 * kStretch, before - index + index % 6 * kStretch}};
+}
+
+// Values that BF16 holds exactly.
+constexpr float picture_embedding(int position, int column) {
+  return static_cast<float>(random_bits(position, column) % 255) / 64 - 2;
+}
+
 struct PairingTensors {
   Table embedding;
   std::vector<float> embedding_norm;
@@ -79,14 +98,15 @@ struct PairingTensors {
 // One sequence's inputs to the MTP layer.
 class PairingReference {
  public:
-  PairingReference(const ModelConfig& config, const PairingTensors& weights)
-      : config_(config), weights_(weights), previous_(config.hidden_size) {}
+  PairingReference(const ModelConfig& config, const PairingTensors& weights, bool has_pictures)
+      : config_(config), weights_(weights), has_pictures_(has_pictures), previous_(config.hidden_size) {}
 
   Estimate step(const Table& residual);
 
  private:
   const ModelConfig& config_;
   const PairingTensors& weights_;
+  bool has_pictures_;
   std::vector<float> previous_;
   int length_ = 0;
 };

@@ -27,15 +27,20 @@ float fp8_variance(float value, float scale) {
 }  // namespace
 
 AttentionReference::AttentionReference(const ModelConfig& config, const AttentionTensors& weights,
-                                       KvFormat format, int first_key)
-    : config_(config), weights_(weights), is_fp8_(format == KvFormat::kFp8), first_key_(first_key) {}
+                                       KvFormat format, int first_key, bool has_pictures)
+    : config_(config),
+      weights_(weights),
+      is_fp8_(format == KvFormat::kFp8),
+      first_key_(first_key),
+      has_pictures_(has_pictures) {}
 
 void AttentionReference::prepare_head(float* head, std::span<const float> gain, int position) const {
   if (!gain.empty()) rms_norm(head, gain, config_.norm_epsilon);
   const int num_pairs = config_.attention.rotary_size / 2;
   for (int i = 0; i < num_pairs; ++i) {
+    const int shift = has_pictures_ ? shift_at(position).axes[i % 3] : 0;
     // The angle is an FP32 product, as in transformers.
-    const float angle = static_cast<float>(position) * config_.rope_frequencies[i];
+    const float angle = static_cast<float>(position + shift) * config_.rope_frequencies[i];
     const float first = head[i];
     const float second = head[i + num_pairs];
     head[i] = config_.rope_scale * (first * std::cos(angle) - second * std::sin(angle));

@@ -50,7 +50,10 @@ Estimate PairingReference::step(const Table& residual) {
   Estimate pairs(residual.rows, 2 * size);
   for (int row = 0; row < residual.rows; ++row) {
     float* pair = pairs.exact[row];
-    std::copy_n(weights_.embedding[token_at(length_++)], size, pair);
+    const int position = length_++;
+    std::copy_n(weights_.embedding[token_at(position)], size, pair);
+    for (int i = 0; has_pictures_ && is_in_picture(position) && i < size; ++i)
+      pair[i] = picture_embedding(position, i);
     rms_norm(pair, weights_.embedding_norm, config_.norm_epsilon);
     std::ranges::copy(previous_, pair + size);
     rms_norm(pair + size, weights_.hidden_norm, config_.norm_epsilon);

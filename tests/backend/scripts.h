@@ -12,8 +12,15 @@ namespace qwick::checks {
 struct Script {
   std::string name;
   std::vector<Step> steps;
-  int broken_slot = -1;  // its first sequence is all NaN
+  int broken_slot = -1;       // its first sequence is all NaN
+  bool has_pictures = false;  // where reference.h puts them
 };
+
+inline Script with_pictures(Script script) {
+  script.name += " with pictures";
+  script.has_pictures = true;
+  return script;
+}
 
 // One sequence: prompts that end on each side of a chunk and a page, each followed by a decoded token.
 Script prompts();

@@ -10,6 +10,7 @@ namespace qwick::cpu {
 StepState::StepState(const ModelConfig& config, const StepLimits& limits)
     : limits_(limits),
       vocab_size_(config.vocab_size),
+      hidden_size_(config.hidden_size),
       pages_a_slot_(ceil_div(limits.max_length, kPageTokens)),
       frequencies_(config.rope_frequencies),
       rope_scale_(config.rope_scale),
@@ -20,13 +21,16 @@ StepState::StepState(const ModelConfig& config, const StepLimits& limits)
   sequences_.reserve(limits.num_slots);
   snapshots_.reserve(kMaxStepSnapshots);
   rows_.reserve(limits.max_rows);
+  if (limits.has_vision) embeddings_.reserve(limits.max_rows * hidden_size_);
   logit_rows_.reserve(limits.max_logit_rows);
 }
 
 size_t StepState::bytes(const ModelConfig& config, const StepLimits& limits) {
   const size_t slot_bytes =
       ceil_div(limits.max_length, kPageTokens) * sizeof(int32_t) + config.vocab_size * sizeof(TokenCount);
-  return limits.num_slots * slot_bytes + limits.max_rows * (config.attention.rotary_size * sizeof(float));
+  const size_t row_bytes = config.attention.rotary_size * sizeof(float) +
+                           (limits.has_vision ? config.hidden_size * sizeof(uint16_t) : 0);
+  return limits.num_slots * slot_bytes + limits.max_rows * row_bytes;
 }
 
 void StepState::begin(const StepPlan& plan) {
@@ -47,7 +51,11 @@ void StepState::begin(const StepPlan& plan) {
 
   sequences_.clear();
   rows_.clear();
-  for (const StepSequence& sequence : plan.sequences) add_sequence(sequence, plan.tokens);
+  for (const StepSequence& sequence : plan.sequences) add_sequence(sequence, plan);
+  embeddings_ = plan.embeddings;
+  for (size_t i = 0; i < plan.embedded_rows.size(); ++i) {
+    rows_[plan.embedded_rows[i]].embedding = std::span(embeddings_).subspan(i * hidden_size_, hidden_size_);
+  }
   for (const StepSnapshot& snapshot : snapshots_) {
     cursors_[snapshot.slot] = snapshot_cursor(snapshot, sequences_[snapshot.sequence]);
   }
@@ -80,24 +88,26 @@ void StepState::finish(std::span<TokenResult> results) {
   }
 }
 
-void StepState::add_sequence(const StepSequence& planned, std::span<const TokenId> tokens) {
+void StepState::add_sequence(const StepSequence& planned, const StepPlan& plan) {
   SlotCursor& cursor = cursors_[planned.slot];
   const int index = static_cast<int>(sequences_.size());
   const ResolvedSequence& sequence = sequences_.emplace_back(advance(planned, draft_depth_, cursor));
   for (int i = 0; i < sequence.num_rows; ++i) {
-    add_row({cursor.resolve(tokens[sequence.first_row + i]), index, sequence.position + i});
+    const int row = sequence.first_row + i;
+    add_row({cursor.resolve(plan.tokens[row]), index, sequence.position + i},
+            plan.rope_shifts.empty() ? RopeShift{} : plan.rope_shifts[row]);
   }
   for (int row = sequence.first_row; row < num_rows(); ++row) {
     if (const int count = sequence.drafts_through(row); count > 0) cursor.drafts[count - 1] = token(row);
   }
 }
 
-void StepState::add_row(const Row& row) {
+void StepState::add_row(const Row& row, const RopeShift& shift) {
   float* cosines = rotations_.data() + rotation_offset(num_rows());
   float* sines = cosines + frequencies_.size();
   for (size_t pair = 0; pair < frequencies_.size(); ++pair) {
     // The models were trained with the angle rounded to FP32.
-    const float angle = static_cast<float>(row.position) * frequencies_[pair];
+    const float angle = static_cast<float>(row.position + shift.axes[pair % 3]) * frequencies_[pair];
     cosines[pair] = rope_scale_ * std::cos(angle);
     sines[pair] = rope_scale_ * std::sin(angle);
   }

@@ -30,6 +30,8 @@ class StepState {
   }
 
   TokenId token(int row) const { return rows_[row].token; }
+  // The row's own embedding, in BF16. Empty if it takes its token's.
+  std::span<const uint16_t> embedding(int row) const { return rows_[row].embedding; }
   const ResolvedSequence& sequence_of(int row) const { return sequences_[rows_[row].sequence]; }
   int slot(int row) const { return sequence_of(row).slot; }
   int position(int row) const { return rows_[row].position; }
@@ -49,16 +51,18 @@ class StepState {
     TokenId token = 0;
     int sequence = 0;
     int position = 0;
+    std::span<const uint16_t> embedding;
   };
 
   size_t rotation_offset(int row) const { return 2 * frequencies_.size() * row; }
   size_t page_offset(int slot, int index) const { return static_cast<size_t>(slot) * pages_a_slot_ + index; }
-  void add_sequence(const StepSequence& planned, std::span<const TokenId> tokens);
-  void add_row(const Row& row);
+  void add_sequence(const StepSequence& planned, const StepPlan& plan);
+  void add_row(const Row& row, const RopeShift& shift);
   void reset_history(const HistoryReset& reset, std::span<const TokenId> history_tokens) const;
 
   StepLimits limits_;
   int vocab_size_ = 0;
+  size_t hidden_size_ = 0;
   int pages_a_slot_ = 0;
   std::vector<float> frequencies_;
   float rope_scale_ = 1;
@@ -72,6 +76,7 @@ class StepState {
   std::vector<StepSnapshot> snapshots_;
   std::vector<Row> rows_;
   Buffer<float> rotations_;
+  std::vector<uint16_t> embeddings_;
   std::vector<LogitRow> logit_rows_;
   std::vector<LogitBias> biases_;
 };

@@ -9,6 +9,7 @@
 #include "backend/cpu/kernels/hidden_states.h"
 #include "backend/cpu/kernels/rates.h"
 #include "backend/cpu/kernels/sampling.h"
+#include "backend/cpu/kernels/vision.h"
 #include "base/host_limits.h"
 
 HWY_BEFORE_NAMESPACE();
@@ -33,6 +34,7 @@ class CpuBackend : public Backend {
                                        instruction_set_),
             .default_max_rows = 512,
             .default_num_slots = 32,
+            .default_max_picture_tokens = 1024,
             .grows_on_demand = true};
   }
 
@@ -62,6 +64,14 @@ class CpuBackend : public Backend {
     feed_forward_.emplace(config, limits.max_rows, pool_);
     sampling_scratch_ = Buffer<float>(pool_.num_threads() * sampling_scratch_size(config.vocab_size));
     row_masks_.reserve(limits.max_logit_rows);
+  }
+
+  std::unique_ptr<VisionBackend> open_vision(const VisionShape& shape, int max_patches) override {
+    return open_cpu_vision(shape, max_patches, pool_);
+  }
+
+  size_t vision_bytes(const VisionShape& shape, int max_patches) const override {
+    return cpu_vision_bytes(shape, max_patches);
   }
 
   std::unique_ptr<Matrix> load_matrix(const StoredMatrix& stored) override {
@@ -125,7 +135,7 @@ class CpuBackend : public Backend {
 
   void embed(const Matrix& table, Activations& residual) override {
     pool_.for_each_in_runs(step_.num_rows(), [&](int row, int) {
-      packed(table).decode_row(step_.token(row), rows_of(residual).row(row));
+      embed_row(step_, row, packed(table), rows_of(residual).row(row));
     });
   }
 

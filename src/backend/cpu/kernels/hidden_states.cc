@@ -5,6 +5,11 @@
 HWY_BEFORE_NAMESPACE();
 namespace qwick::cpu::HWY_NAMESPACE {
 
+void embed_row(const StepState& step, int row, const PackedMatrix& table, float* out) {
+  if (step.embedding(row).empty()) return table.decode_row(step.token(row), out);
+  std::ranges::transform(step.embedding(row), out, [](uint16_t bits) { return bf16_to_float(bits); });
+}
+
 uint16_t* HiddenStates::entry(int slot, int position) const {
   return reinterpret_cast<uint16_t*>(cache.entry(slot)) + position % kConvRingTokens * residual.width;
 }
@@ -39,7 +44,7 @@ void HiddenStates::keep(ThreadPool& pool) const {
 
 void HiddenStates::pair(int row, const PackedMatrix& table, const PairingNorms& norms, float* out) const {
   const int width = residual.width;
-  table.decode_row(step.token(row), out);
+  embed_row(step, row, table, out);
   scale(out, inverse_rms(out, width, epsilon), floats_of(&norms.embedding), width, out);
 
   float* previous = out + width;

@@ -1,6 +1,6 @@
 #pragma once
 
-// The hidden states that the MTP layer takes in.
+// The embeddings and hidden states that the layers take in.
 
 #include "backend/cpu/kernels/packed_matrix.h"
 #include "backend/cpu/resources.h"
@@ -8,6 +8,9 @@
 
 HWY_BEFORE_NAMESPACE();
 namespace qwick::cpu::HWY_NAMESPACE {
+
+// Writes the row's own embedding if it has one, and else its token's.
+void embed_row(const StepState& step, int row, const PackedMatrix& table, float* out);
 
 // A view, for one operation.
 struct HiddenStates {
