@@ -5,6 +5,7 @@
 #include <functional>
 #include <memory>
 #include <span>
+#include <stdexcept>
 #include <string>
 #include <stdexcept>
 #include <vector>
@@ -47,6 +48,8 @@ struct DeltaWeights {
   std::unique_ptr<Vector> decay_rate;
   std::unique_ptr<Vector> dt_bias;
   std::unique_ptr<Norm> norm;
+  // If set, the result goes only to project_add with this matrix, and may be left in the form that it takes.
+  const Matrix* reader = nullptr;
 };
 
 struct FeedForwardWeights {
@@ -177,7 +180,15 @@ class Backend {
   // With x = norm(residual): residual += down * (SiLU(gate * x) . up * x).
   virtual void feed_forward(const Norm& norm, const FeedForwardWeights& weights, Activations& residual) = 0;
 
-  // The same for each row's chosen experts and the shared one, weighted. `scores` is the router's output,
+  // scores = router * norm(residual). The next operation is mix_experts with the same norm and experts, so a
+  // back end may make its input on the way.
+  virtual void route(const Activations& residual, const Norm& norm, const Matrix& router,
+                     const FeedForwardWeights& /*routed*/, const FeedForwardWeights& /*shared*/,
+                     Activations& scores) {
+    norm_project(residual, norm, router, nullptr, scores);
+  }
+
+  // feed_forward for each row's chosen experts and the shared one, weighted. `scores` is the router's output,
   // [num_experts + 1] a row: the num_chosen largest are taken (the lowest index among equals) and weighted by
   // their softmax, and the sigmoid of the last weights the shared expert.
   virtual void mix_experts(const Norm& norm, const Activations& scores, const FeedForwardWeights& routed,

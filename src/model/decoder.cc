@@ -111,10 +111,10 @@ class Decoder::Loader {
 
   void load(const DeltaTensors& tensors, Layer& layer) {
     layer.mixer_input = matrix(tensors.input);
-    layer.mixer = DeltaMixer{
-        {vector(tensors.conv), vector(tensors.decay_rate), vector(tensors.dt_bias), vector(tensors.norm)},
-        backend_.make_delta_cache()};
     layer.mixer_output = matrix(tensors.output);
+    layer.mixer = DeltaMixer{{vector(tensors.conv), vector(tensors.decay_rate), vector(tensors.dt_bias),
+                              vector(tensors.norm), layer.mixer_output.get()},
+                             backend_.make_delta_cache()};
   }
 
   void load(const FeedForwardTensors& tensors, Layer& layer) { layer.feed_forward = feed_forward(tensors); }
@@ -216,7 +216,8 @@ void Decoder::run_layer(Layer& layer, Activations& residual) {
   backend_.project_add(*mixed, *layer.mixer_output, residual);
 
   if (layer.router) {
-    backend_.norm_project(residual, *layer.feed_forward_norm, *layer.router, nullptr, *router_scores_);
+    backend_.route(residual, *layer.feed_forward_norm, *layer.router, layer.routed, layer.feed_forward,
+                   *router_scores_);
     backend_.mix_experts(*layer.feed_forward_norm, *router_scores_, layer.routed, layer.feed_forward,
                          residual);
   } else {

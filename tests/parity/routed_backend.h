@@ -72,6 +72,11 @@ class RoutedBackend final : public Backend {
                     Activations& out) override {
     inner_->norm_project(residual, norm, weights, bias, out);
   }
+  void route(const Activations& residual, const Norm& norm, const Matrix& router,
+             const FeedForwardWeights& routed, const FeedForwardWeights& shared,
+             Activations& scores) override {
+    inner_->route(residual, norm, router, routed, shared, scores);
+  }
   void attend(Activations& projected, const AttentionWeights& weights, KvCache& cache,
               Activations& out) override {
     inner_->attend(projected, weights, cache, out);

@@ -51,15 +51,15 @@ struct Chunk {
     for (int i = 0; i < kConvTaps - 1; ++i) bits[i] = conv_input(rule, sequence, first + i, channel);
   }
 
-  // Makes the queries, the keys, and the values of each value head.
+  // Makes the queries, the keys, and the values of each value head. `values` are all of the chunk's.
   __device__ void convolve(int key_head, ChunkKeys& shared_keys, ChunkKeys& keys, ChunkValues* values) const {
     const DeltaShape& shape = rule.shape;
-    const int ratio = shape.num_value_heads / shape.num_key_heads;
+    const int ratio = shape.heads_per_key();
     const int lane = lane_index();
     const int first = threadIdx.x / kWarpSize * kWarpTokens;
     const auto channel_of = [&](int part) {
       const int head = part < 2 ? part * shape.num_key_heads + key_head
-                                : 2 * shape.num_key_heads + key_head * ratio + part - 2;
+                                : 2 * shape.num_key_heads + shape.value_head_of(key_head, part - 2);
       return head * kDeltaHeadSize + 4 * lane;
     };
     uint2 next[kConvTaps - 1 + kWarpTokens];
@@ -77,9 +77,10 @@ struct Chunk {
 #pragma unroll
       for (int i = 0; i < kWarpTokens; ++i) results[i] = convolution.apply(bits[kConvTaps - 1 + i]);
       if (part >= 2) {
+        ChunkValues& own = values[shape.value_head_of(key_head, part - 2)];
 #pragma unroll
         for (int i = 0; i < kWarpTokens; ++i) {
-          store_as(&values[part - 2].values[lane / 4][first + i][lane % 4 * 4], pack_bf16(results[i]));
+          store_as(&own.values[lane / 4][first + i][lane % 4 * 4], pack_bf16(results[i]));
         }
         continue;
       }
@@ -208,19 +209,20 @@ __global__ void __launch_bounds__(kThreads, 2)
                     planned.snapshot_slot};
   const int warp = warp_index();
   const int lane = lane_index();
-  const int ratio = shape.num_value_heads / shape.num_key_heads;
-  const int first_head = key_head * ratio;
-  ChunkMixing* mixing = scratch.mixing + index * shape.num_value_heads + first_head;
+  const int ratio = shape.heads_per_key();
+  const auto mixing = [&](int head) -> ChunkMixing& {
+    return scratch.mixing[index * shape.num_value_heads + shape.value_head_of(key_head, head)];
+  };
   const auto make_gates = [&](int first) {
     const int head = kWarps - 1 - warp;
     if (head >= min(kHeadsAPass, ratio - first)) return;
-    chunk.make_gates(first_head + first + head, shared.log_decay[head], shared.beta[head],
-                     mixing[first + head]);
+    chunk.make_gates(shape.value_head_of(key_head, first + head), shared.log_decay[head], shared.beta[head],
+                     mixing(first + head));
   };
   wait_for_predecessor();
   make_gates(0);
   chunk.convolve(key_head, shared.keys, scratch.keys[blockIdx.x],
-                 scratch.values + index * shape.num_value_heads + first_head);
+                 scratch.values + index * shape.num_value_heads);
   __syncthreads();
 
   // Warps 0 to 3 hold 16 rows each of K K^T, and warps 4 to 7 of Q K^T.
@@ -245,6 +247,7 @@ __global__ void __launch_bounds__(kThreads, 2)
     __syncthreads();
 #pragma unroll 1
     for (int head = 0; head < num_heads; ++head) {
+      ChunkMixing& out = mixing(first + head);
 #pragma unroll
       for (int block = 0; block < 4; ++block) {
         if (block > row_block) continue;
@@ -265,8 +268,8 @@ __global__ void __launch_bounds__(kThreads, 2)
           operand[i] = pack_bf16(decayed.x, decayed.y);
         }
         if (warp >= 4) {
-          mixing[first + head].attention[ChunkMixing::block(row_block, block)][lane] = {
-              operand[0], operand[1], operand[2], operand[3]};
+          out.attention[ChunkMixing::block(row_block, block)][lane] = {operand[0], operand[1], operand[2],
+                                                                       operand[3]};
         }
       }
     }
@@ -275,7 +278,7 @@ __global__ void __launch_bounds__(kThreads, 2)
     if (head < num_heads) invert_diagonal_block(shared.lower[head], row_block);
     __syncthreads();
     if (head < num_heads)
-      solve_block_column(shared.lower[head], row_block, shared.beta[head], mixing[first + head]);
+      solve_block_column(shared.lower[head], row_block, shared.beta[head], mixing(first + head));
   }
 }
 

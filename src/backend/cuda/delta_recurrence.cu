@@ -119,9 +119,8 @@ __device__ void make_inputs(const DeltaRule& rule, const ResolvedSequence& seque
       shared.gates[lane] = weights.apply(rule, sequence.first_row + lane);
     return;
   }
-  const int key_head = rule.shape.key_head_of(head);
   const int channel = first_channel(rule.shape, warp, head) + 4 * lane;
-  const bool keeps_inputs = warp == 2 || head == 0 || rule.shape.key_head_of(head - 1) != key_head;
+  const bool keeps_inputs = warp == 2 || head == rule.shape.value_head_of(rule.shape.key_head_of(head), 0);
   Convolution convolution(rule, channel);
 #pragma unroll
   for (int token = 1 - kConvTaps; token < 0; ++token)
