@@ -17,6 +17,10 @@ TensorAccount account_for(const FileSource& source, const TensorLayout& layout,
   TensorAccount account{.decoder = source.taken()};
   std::vector<std::string_view> unexplained;
   for (const auto& [name, tensor] : source.untaken()) {
+    // AutoGPTQ stores a bias for every projection, of zeros where the model has none.
+    if (name.ends_with(".bias") && layout.quantization.method == Quantization::Method::kGptq &&
+        tensor.is_all_zero())
+      continue;
     const SpareTensor kind = classify_spare(layout, name);
     if (kind == SpareTensor::kUnknown) {
       unexplained.push_back(name);
@@ -49,11 +53,11 @@ Checkpoint::Checkpoint(std::filesystem::path folder, LoadFormat format, const Co
     why_no_vision_ = vision_ ? "" : "the model's files lack the weights of its vision tower";
   };
   if (format == LoadFormat::kDummy) {
-    DummySource source(file.layout);
+    DummySource source({file, overrides.quantization});
     tensors_ = read_decoder(file, source);
     read_vision(source);
   } else {
-    FileSource source(folder_, files_);
+    FileSource source(folder_, file.layout.quantization, overrides.quantization, storage_);
     tensors_ = read_decoder(file, source);
     account_ = account_for(source, file.layout, folder_);
     read_vision(source);

@@ -30,6 +30,12 @@ struct TensorAccount {
   TensorTotals rope_tables;  // which old Llama files store, although the config gives them
 };
 
+// What matrices are views of.
+struct CheckpointStorage {
+  std::vector<std::unique_ptr<MappedFile>> files;
+  std::vector<std::vector<float>> scales;  // one for each row, where a file has one for a whole matrix
+};
+
 // A model's folder, opened. It reads the vectors and only maps the matrices, so it must outlive any use of
 // `tensors()`.
 class Checkpoint {
@@ -48,7 +54,7 @@ class Checkpoint {
 
  private:
   std::filesystem::path folder_;
-  std::vector<std::unique_ptr<MappedFile>> files_;
+  CheckpointStorage storage_;
   ModelConfig config_;
   ModelTensors tensors_;
   std::optional<VisionModel> vision_;

@@ -181,26 +181,6 @@ FeedForwardShape read_feed_forward(const Fields& text, const Family& family) {
   return shape;
 }
 
-void read_quantisation(const Fields& holder, TensorLayout& layout) {
-  const std::optional<Fields> recipe = holder.section("quantization_config");
-  if (!recipe) return;
-  if (recipe->text("quant_method") != "fp8") {
-    recipe->refuse("quant_method", R"("fp8": no other quantisation is supported)");
-  }
-  const json* block = recipe->find("weight_block_size");
-  if (block == nullptr || *block != json::array({kFp8Block, kFp8Block})) {
-    recipe->refuse("weight_block_size", fmt::format("[{0}, {0}]", kFp8Block));
-  }
-  recipe->expect("activation_scheme", "dynamic", "stored activation scales are not supported");
-  layout.is_fp8 = true;
-  if (const json* modules = recipe->find("modules_to_not_convert")) {
-    for (const json& module : *modules) {
-      if (!module.is_string()) recipe->refuse("modules_to_not_convert", "a list of names");
-      layout.unquantised_modules.insert(module.get<std::string>());
-    }
-  }
-}
-
 void add_end_tokens(const Fields& holder, ModelConfig& model) {
   constexpr size_t kMaxEndTokens = 1024;
   const json* ids = holder.find("eos_token_id");
@@ -267,7 +247,7 @@ ConfigFile read_config(const std::filesystem::path& folder, const ConfigOverride
   const json* mtp_layers = text.find("mtp_num_hidden_layers");
   layout.announces_mtp = mtp_layers != nullptr && *mtp_layers != 0;
   if (text.text("dtype", text.text("torch_dtype", "")) == "float16") layout.format = WeightFormat::kF16;
-  read_quantisation(top.find("quantization_config") != nullptr ? top : text, layout);
+  layout.quantization = read_quantization(top.find("quantization_config") != nullptr ? top : text);
 
   ModelConfig model;
   model.model_type = family.model_type;

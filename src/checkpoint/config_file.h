@@ -3,9 +3,9 @@
 #include <filesystem>
 #include <optional>
 #include <string>
-#include <unordered_set>
 
 #include "checkpoint/model_config.h"
+#include "checkpoint/quantization.h"
 #include "checkpoint/vision_config.h"
 #include "quant/weight_format.h"
 
@@ -19,19 +19,19 @@ struct TensorLayout {
   bool has_qkv_bias = false;
   bool interleaves_delta_inputs = false;  // by key head, as Qwen3-Next does
   bool ties_head = false;
+  Quantization quantization;
 
   // For dummy weights only: real ones go by what their files hold.
   bool announces_mtp = false;
   WeightFormat format = WeightFormat::kBf16;
-  bool is_fp8 = false;
-  std::unordered_set<std::string> unquantised_modules;
 };
 
-// What the command line changes in config.json.
+// What the command line changes in a model.
 struct ConfigOverrides {
   std::string hf_overrides;  // a JSON object, or empty
   std::optional<double> yarn_factor;
   bool language_model_only = false;  // leaves the vision tower unread
+  std::string quantization;          // see rounding_format, or for dummy weights DummyFormats
 };
 
 struct ConfigFile {

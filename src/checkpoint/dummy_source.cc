@@ -4,18 +4,8 @@
 
 namespace qwick {
 
-bool DummySource::is_exempt_from_fp8(const std::string& name) const {
-  // Whole components only: the router "mlp.gate" is no parent of "mlp.gate_proj".
-  for (size_t end = name.find('.'); end != std::string::npos; end = name.find('.', end + 1)) {
-    if (layout_.unquantised_modules.contains(name.substr(0, end))) return true;
-  }
-  return false;
-}
-
 StoredRows DummySource::matrix(const std::string& name, const Shape& shape, MatrixRole role) {
-  const bool is_fp8 = layout_.is_fp8 && role == MatrixRole::kProjection && !is_exempt_from_fp8(name);
-  if (is_fp8) fp8_scale_shape(name, shape);  // refuses what a file could not hold
-  StoredRows rows = shaped_rows(shape, is_fp8 ? WeightFormat::kFp8Block : layout_.format);
+  StoredRows rows = shaped_rows(shape, formats_.of(name, shape, role));
   rows.random = next_weights(role == MatrixRole::kEmbedding ? 1.F : 0.02F);
   return rows;
 }

@@ -1,7 +1,6 @@
 #pragma once
 
-#include "checkpoint/config_file.h"
-#include "checkpoint/tensor_source.h"
+#include "checkpoint/dummy_formats.h"
 
 namespace qwick {
 
@@ -9,7 +8,7 @@ namespace qwick {
 // weights.
 class DummySource final : public TensorSource {
  public:
-  explicit DummySource(const TensorLayout& layout) : layout_(layout) {}
+  explicit DummySource(const DummyFormats& formats) : formats_(formats) {}
 
   bool holds(const std::string& /*name*/, bool preferred) const override { return preferred; }
   StoredRows matrix(const std::string& name, const Shape& shape, MatrixRole role) override;
@@ -17,10 +16,9 @@ class DummySource final : public TensorSource {
   float scale(const std::string& /*name*/) override { return 1; }
 
  private:
-  bool is_exempt_from_fp8(const std::string& name) const;
   RandomWeights next_weights(float deviation) { return {random_bits(0, num_seeds_++), deviation}; }
 
-  const TensorLayout& layout_;
+  DummyFormats formats_;
   uint64_t num_seeds_ = 0;
 };
 

@@ -14,7 +14,7 @@ namespace {
 std::set<std::string> find_shards(const std::filesystem::path& folder) {
   if (exists(folder / kWeightsFile)) return {kWeightsFile};
   if (!exists(folder / kShardIndexFile)) {
-    throw Error("{} has neither {} nor {}: only safetensors weights are supported", folder.string(),
+    throw Error("{} has neither {} nor {}: only safetensors and GGUF weights are supported", folder.string(),
                 kWeightsFile, kShardIndexFile);
   }
   std::set<std::string> shards = read_shard_names(folder / kShardIndexFile);
@@ -31,28 +31,55 @@ std::set<std::string> find_shards(const std::filesystem::path& folder) {
 
 }  // namespace
 
-FileSource::FileSource(std::filesystem::path folder, std::vector<std::unique_ptr<MappedFile>>& files)
-    : folder_(std::move(folder)) {
+FileSource::FileSource(std::filesystem::path folder, const Quantization& quantization,
+                       const std::string& requested, CheckpointStorage& storage)
+    : folder_(std::move(folder)),
+      quantization_(quantization),
+      rounding_(rounding_format(requested, quantization)),
+      storage_(storage) {
   for (const std::string& shard : find_shards(folder_)) {
     const std::filesystem::path path = folder_ / shard;
-    read_safetensors(*files.emplace_back(map_model_file(path)), path, untaken_);
+    read_safetensors(*storage.files.emplace_back(map_model_file(path)), path, untaken_);
   }
 }
 
-StoredRows FileSource::take(const std::string& name, const Shape& shape) {
-  const auto node = untaken_.extract(name);
-  if (node.empty()) throw Error("{} lacks the tensor {}", folder_.string(), name);
-  const FileTensor& tensor = node.mapped();
+std::string FileSource::packed_module(const std::string& name) const {
+  if (!name.ends_with(".weight")) return "";
+  const std::string module = name.substr(0, name.rfind('.'));
+  return untaken_.contains(module + ".qweight") || untaken_.contains(module + ".weight_packed") ? module : "";
+}
+
+bool FileSource::holds(const std::string& name, bool /*preferred*/) const {
+  return untaken_.contains(name) || !packed_module(name).empty();
+}
+
+const FileTensor& FileSource::find(const std::string& name) const {
+  const auto found = untaken_.find(name);
+  if (found == untaken_.end()) throw Error("{} lacks the tensor {}", folder_.string(), name);
+  return found->second;
+}
+
+FileTensor FileSource::take_any(const std::string& name) {
+  ++taken_.count;
+  taken_.bytes += find(name).bytes.size();
+  return std::move(untaken_.extract(name).mapped());
+}
+
+FileTensor FileSource::take_shaped(const std::string& name, const Shape& shape) {
+  FileTensor tensor = take_any(name);
   if (tensor.shape != shape) {
     throw Error("{}: {} has shape [{}], but the config calls for [{}]", folder_.string(), name,
                 fmt::join(tensor.shape, ", "), fmt::join(shape, ", "));
   }
+  return tensor;
+}
+
+StoredRows FileSource::take(const std::string& name, const Shape& shape) {
+  const FileTensor tensor = take_shaped(name, shape);
   if (!tensor.dtype->format) {
     throw Error("{}: {} is {}, which is not supported", folder_.string(), name, tensor.dtype->name);
   }
-  ++taken_.count;
-  taken_.bytes += tensor.bytes.size();
-  StoredRows rows = shaped_rows(shape, *tensor.dtype->format);
+  StoredRows rows = shaped_rows(shape.empty() ? Shape{1} : shape, *tensor.dtype->format);
   rows.values = tensor.bytes.data();
   rows.file = tensor.file;
   return rows;
@@ -60,21 +87,24 @@ StoredRows FileSource::take(const std::string& name, const Shape& shape) {
 
 StoredRows FileSource::take_floats(const std::string& name, const Shape& shape) {
   const StoredRows rows = take(name, shape);
-  if (rows.format == WeightFormat::kFp8Block) {
-    throw Error("{}: {} is FP8, which only projections may be", folder_.string(), name);
+  if (value_bytes(rows.format) == 1) {
+    throw Error("{}: {} is {}, which only projections may be", folder_.string(), name,
+                is_fp8(rows.format) ? "FP8" : "I8");
   }
   return rows;
 }
 
 StoredRows FileSource::matrix(const std::string& name, const Shape& shape, MatrixRole role) {
+  if (const std::string module = untaken_.contains(name) ? "" : packed_module(name); !module.empty())
+    return take_groups(module, shape);
   StoredRows rows = role == MatrixRole::kEmbedding ? take_floats(name, shape) : take(name, shape);
   if (rows.format == WeightFormat::kF32) {
-    throw Error("{}: {} is F32, but matrices must be BF16, F16 or block FP8", folder_.string(), name);
+    throw Error("{}: {} is F32, but matrices must be BF16, F16 or quantised", folder_.string(), name);
   }
-  if (rows.format == WeightFormat::kFp8Block) {
-    const StoredRows scales = take_floats(name + "_scale_inv", fp8_scale_shape(name, shape));
-    rows.scales = scales.values;
-    rows.scale_format = scales.format;
+  if (value_bytes(rows.format) == 1) {
+    add_scales(name, shape, rows);
+  } else if (rounding_ && role == MatrixRole::kProjection) {
+    return rows.rounded_to(fit_fp8(*rounding_, shape));
   }
   return rows;
 }

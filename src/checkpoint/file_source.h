@@ -12,10 +12,11 @@ namespace qwick {
 // The tensors of a folder's safetensors files. Each can be taken once.
 class FileSource final : public TensorSource {
  public:
-  // Adds the files that it maps to `files`, which must outlive the matrices.
-  FileSource(std::filesystem::path folder, std::vector<std::unique_ptr<MappedFile>>& files);
+  // `requested` is the value of --quantization. `storage` must outlive the matrices.
+  FileSource(std::filesystem::path folder, const Quantization& quantization, const std::string& requested,
+             CheckpointStorage& storage);
 
-  bool holds(const std::string& name, bool /*preferred*/) const override { return untaken_.contains(name); }
+  bool holds(const std::string& name, bool preferred) const override;
   StoredRows matrix(const std::string& name, const Shape& shape, MatrixRole role) override;
   std::vector<float> vector(const std::string& name, const Shape& shape, VectorRole role) override;
   float scale(const std::string& name) override;
@@ -24,10 +25,24 @@ class FileSource final : public TensorSource {
   const TensorTable& untaken() const { return untaken_; }
 
  private:
+  const FileTensor& find(const std::string& name) const;
+  FileTensor take_any(const std::string& name);
+  FileTensor take_shaped(const std::string& name, const Shape& shape);
   StoredRows take(const std::string& name, const Shape& shape);
   StoredRows take_floats(const std::string& name, const Shape& shape);
+  // The module of a ".weight" that is stored as packed groups; empty for any other.
+  std::string packed_module(const std::string& name) const;
+
+  // In quantized_rows.cc.
+  void add_scales(const std::string& name, const Shape& shape, StoredRows& rows);
+  StoredRows take_groups(const std::string& module, const Shape& shape);
+  const std::byte* take_words(const std::string& name, const Shape& shape);
+  void expect_plain_groups(const std::string& name, int columns, int group_size);
 
   std::filesystem::path folder_;
+  const Quantization& quantization_;
+  std::optional<WeightFormat> rounding_;
+  CheckpointStorage& storage_;
   TensorTable untaken_;
   TensorTotals taken_;
 };

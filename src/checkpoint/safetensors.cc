@@ -29,7 +29,7 @@ constexpr std::array kDtypes = {
     Dtype{"F8_E5M2", 1},
     Dtype{"F8_E8M0", 1},
     Dtype{"BOOL", 1},
-    Dtype{"I8", 1},
+    Dtype{"I8", 1, WeightFormat::kInt8Row},
     Dtype{"U8", 1},
     Dtype{"I16", 2},
     Dtype{"U16", 2},
@@ -186,6 +186,10 @@ class IndexReader final : public MemberReader {
 }
 
 }  // namespace
+
+bool FileTensor::is_all_zero() const {
+  return std::ranges::all_of(bytes, [](std::byte byte) { return byte == std::byte{0}; });
+}
 
 void read_safetensors(const MappedFile& file, const std::filesystem::path& path, TensorTable& table) {
   const std::span<const std::byte> bytes = file.bytes();

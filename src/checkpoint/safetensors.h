@@ -24,6 +24,8 @@ struct FileTensor {
   Shape shape;
   std::span<const std::byte> bytes;
   const MappedFile* file = nullptr;
+
+  bool is_all_zero() const;
 };
 
 using TensorTable = std::unordered_map<std::string, FileTensor>;

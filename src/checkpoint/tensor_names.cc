@@ -232,7 +232,8 @@ constexpr auto kVisionModules = std::to_array<std::string_view>(
      "merger.linear_fc1", "merger.linear_fc2"});
 
 std::string module_pattern(std::string_view name) {
-  for (const std::string_view suffix : {"_scale_inv", ".weight", ".bias"}) {
+  for (const std::string_view suffix : {"_scale_inv", "_scale", "_zero_point", "_packed", "_shape", ".weight",
+                                        ".bias", ".qweight", ".qzeros", ".scales", ".g_idx", ".input"}) {
     if (name.ends_with(suffix)) name.remove_suffix(suffix.size());
   }
   std::string pattern;

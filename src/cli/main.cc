@@ -190,6 +190,9 @@ void add_model_options(CLI::App& command, ModelOptions& options) {
               {"safetensors", LoadFormat::kSafetensors},
               {"dummy", LoadFormat::kDummy}},
              "dummy makes random weights from the config alone");
+  command.add_option(
+      "--quantization", options.config_overrides.quantization,
+      "w8a8 or fp8 rounds a 16-bit model as it loads; dummy weights also take Q4_K_M, gptq and others");
   command.add_option("--hf-overrides", options.config_overrides.hf_overrides,
                      "JSON to merge into config.json");
   command.add_option("--yarn-factor", options.config_overrides.yarn_factor,

@@ -174,5 +174,30 @@ TEST(DummyWeights, TakeTheirFormatsFromTheConfig) {
                                    "FP8 3072 x 1024", "FP8 3072 x 1024", "FP8 1024 x 3072"));
 }
 
+TEST(DummyWeights, TakeThePublishedMixes) {
+  // Of the embedding, then of the first layer.
+  const auto formats = [](const char* mix) {
+    const Checkpoint checkpoint(kPublishedModels / "Qwen3.5-35B-A3B", LoadFormat::kDummy,
+                                {.quantization = mix});
+    const ModelTensors& tensors = checkpoint.tensors();
+    const auto& delta = std::get<DeltaTensors>(tensors.layers[0].mixer);
+    const auto& experts = std::get<ExpertTensors>(tensors.layers[0].feed_forward);
+    std::string names;
+    for (const StoredMatrix* matrix :
+         {&tensors.embedding, &tensors.head_or_embedding(), &delta.input, &delta.output, &experts.router,
+          &experts.routed.up, &experts.routed.down, &experts.shared.up}) {
+      for (const StoredMatrix& segment : matrix->segments())
+        names += fmt::format("{} ", format_name(segment.parts[0].format));
+    }
+    return names;
+  };
+  EXPECT_EQ(formats("q4_k_m"), "Q4_K Q6_K Q6_K Q4_K Q4_K BF16 Q4_K Q6_K Q4_K ");
+  EXPECT_EQ(formats("IQ2_M"), "IQ3_S Q5_K Q4_K IQ2_S IQ2_S BF16 IQ2_S IQ3_S IQ2_S ");
+  EXPECT_EQ(formats("Q5_0"), "Q5_0 Q5_0 Q5_0 Q5_0 BF16 Q5_0 Q5_0 Q5_0 ");
+  EXPECT_EQ(formats("gptq"), "BF16 BF16 BF16 BF16 BF16 INT4_G128 INT4_G128 BF16 ");
+  EXPECT_EQ(formats("w8a8"), "BF16 BF16 INT8_ROW BF16 INT8_ROW BF16 INT8_ROW INT8_ROW INT8_ROW ");
+  EXPECT_THAT(error_of([&] { formats("Q9"); }), testing::HasSubstr("must be one of fp8,"));
+}
+
 }  // namespace
 }  // namespace qwick
