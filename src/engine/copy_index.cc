@@ -43,6 +43,9 @@ void CopyIndex::extend(std::span<const TokenId> context) {
       match_length_ = length;
     }
   }
+  num_guesses_ = 0;
+  while (match_length_ > 0 && num_guesses_ < kMaxDrafts && guess(context, num_guesses_) >= 0) ++num_guesses_;
+  if (num_guesses_ == 0) match_length_ = 0;
 }
 
 int32_t& CopyIndex::entry(std::span<const TokenId> gram) {

@@ -6,6 +6,7 @@ namespace qwick {
 namespace {
 
 constexpr const char* kShuttingDown = "The engine is shutting down.";
+constexpr int kWarmUpPictureTokens = 256;
 
 MemoryPlan logged(const MemoryPlan& plan, const Backend& backend, const ModelConfig& config,
                   const ModelTensors& tensors) {
@@ -13,32 +14,43 @@ MemoryPlan logged(const MemoryPlan& plan, const Backend& backend, const ModelCon
   return plan;
 }
 
+std::function<void(size_t)> adding_to(size_t& loaded_bytes, const MemoryPlan& plan,
+                                      const std::function<void(size_t, size_t)>& on_progress) {
+  return [&](size_t bytes) {
+    if (on_progress) on_progress(loaded_bytes += bytes, plan.footprint.weight_bytes);
+  };
+}
+
 }  // namespace
 
 Engine::Engine(Backend& backend, const ModelConfig& config, const ModelTensors& tensors,
                const std::function<Vocabulary()>& get_vocabulary, const EngineOptions& options,
-               const std::function<void(size_t, size_t)>& on_progress)
+               const std::function<void(size_t, size_t)>& on_progress, const VisionModel* vision)
     : backend_(backend),
       max_rounds_in_flight_(backend.traits().max_steps_in_flight),
-      plan_(logged(plan_memory(backend, config, tensors, options), backend, config, tensors)),
+      plan_(logged(
+          plan_memory(backend, config, tensors, options, vision != nullptr ? &vision->config : nullptr),
+          backend, config, tensors)),
       decoder_(backend, config, tensors, plan_.limits, plan_.cache.num_pages,
-               [&, loaded = size_t{0}](size_t bytes) mutable {
-                 if (on_progress) on_progress(loaded += bytes, plan_.footprint.weight_bytes);
-               }),
+               adding_to(loaded_bytes_, plan_, on_progress)),
+      picture_encoder_(plan_.limits.has_vision
+                           ? std::make_unique<PictureEncoder>(backend, *vision, plan_.max_picture_tokens,
+                                                              steady_seconds,
+                                                              adding_to(loaded_bytes_, plan_, on_progress))
+                           : nullptr),
       rules_{config.vocab_size, plan_.limits.max_length, get_vocabulary(), plan_.max_picture_tokens},
-      scheduler_(plan_) {
+      scheduler_(plan_, steady_seconds,
+                 [this](std::shared_ptr<Picture> picture) { picture_decoders_->add(std::move(picture)); }) {
   // A back end that works on the host's own thread has nothing to prepare.
   if (max_rounds_in_flight_ > 1) {
     warm_up(DraftMethod::kOff);
     if (plan_.limits.has_mtp_layer) warm_up(DraftMethod::kMtp);
   }
   if (const Tokenizer* tokenizer = rules_.vocabulary.tokenizer) {
-    grammars_.emplace(*tokenizer, rules_.vocabulary.end_tokens, rules_.vocab_size, [this] {
-      const std::lock_guard lock(mutex_);
-      commands_.emplace_back([this] { scheduler_.take_ready_requests(); });
-      wake_.notify_one();
-    });
+    grammars_.emplace(*tokenizer, rules_.vocabulary.end_tokens, rules_.vocab_size,
+                      [this] { post([this] { scheduler_.take_ready_requests(); }); });
   }
+  if (picture_encoder_) picture_decoders_ = std::make_unique<PictureDecoders>([this] { post([] {}); });
   thread_ = std::thread([this] { run(); });
 }
 
@@ -68,9 +80,13 @@ RequestId Engine::submit(Request request, OutputHandler on_output) {
 }
 
 void Engine::cancel(RequestId id, std::optional<int> choice) {
+  post([this, id, choice] { scheduler_.cancel(id, choice); });
+}
+
+void Engine::post(std::function<void()> command) {
   const std::lock_guard lock(mutex_);
   if (failure_) return;
-  commands_.emplace_back([this, id, choice] { scheduler_.cancel(id, choice); });
+  commands_.push_back(std::move(command));
   wake_.notify_one();
 }
 
@@ -95,6 +111,7 @@ void Engine::on_failure(std::function<void(const std::string&)> handler) {
 void Engine::warm_up(DraftMethod method) {
   MemoryPlan plan = plan_;
   plan.speculation = {method, 1};
+  plan.max_pause_seconds = kNoLimitSeconds;
   plan.cache.num_host_slots = plan.cache.num_host_pages = 0;
   Scheduler scheduler(plan);
   const StepLimits& limits = plan_.limits;
@@ -108,7 +125,8 @@ void Engine::warm_up(DraftMethod method) {
     scheduler.add(next_id_++, std::make_shared<const Job>(std::move(request), ignore, rules_));
   };
   const auto finish = [&] {
-    while (!scheduler.is_idle()) run_round(scheduler, decoder_, backend_, max_rounds_in_flight_);
+    while (!scheduler.is_idle())
+      run_turn(scheduler, decoder_, picture_encoder_.get(), backend_, max_rounds_in_flight_);
   };
 
   const bool drafts = method != DraftMethod::kOff;
@@ -125,6 +143,13 @@ void Engine::warm_up(DraftMethod method) {
   finish();
   add(2 * kPageTokens, fewest_tokens, {.num_choices = 2});  // the second resumes from the first
   finish();
+  if (const int columns = std::min({plan.max_picture_tokens, limits.max_length - 1, kWarmUpPictureTokens});
+      columns > 0) {
+    const std::vector<uint8_t> black(frame_bytes(columns));
+    const auto decode = [&](const std::stop_token&) { return MediaPixels{black}; };
+    add(columns, fewest_tokens, {.media = {{.rows = 1, .columns = columns, .decode = decode}}});
+    finish();
+  }
   // A quarter of the batch ends at each step.
   for (int num_left = plan.max_sequences, max_tokens = fewest_tokens; num_left > 0; ++max_tokens) {
     for (const int goal = num_left * 3 / 4; num_left > goal; --num_left) add(1, max_tokens);
@@ -132,11 +157,11 @@ void Engine::warm_up(DraftMethod method) {
   finish();
 }
 
-// Sleeps while there is nothing to do. Returns false once the engine is to stop.
-bool Engine::take_commands() {
+// If it `sleeps`, that is until there is a command. Returns false once the engine is to stop.
+bool Engine::take_commands(bool sleeps) {
   std::unique_lock lock(mutex_);
   const auto must_stop = [&] { return is_stopping_ || failure_.has_value(); };
-  wake_.wait(lock, [&] { return must_stop() || !commands_.empty() || !scheduler_.is_idle(); });
+  wake_.wait(lock, [&] { return must_stop() || !commands_.empty() || !sleeps; });
   const std::vector<std::function<void()>> commands = std::exchange(commands_, {});
   const bool goes_on = !must_stop();
   lock.unlock();
@@ -146,8 +171,8 @@ bool Engine::take_commands() {
 
 void Engine::run() {
   try {
-    while (take_commands()) {
-      if (!scheduler_.is_idle()) run_round(scheduler_, decoder_, backend_, max_rounds_in_flight_);
+    for (bool is_busy = false; take_commands(!is_busy);) {
+      is_busy = run_turn(scheduler_, decoder_, picture_encoder_.get(), backend_, max_rounds_in_flight_);
     }
     scheduler_.fail_all(kShuttingDown);
     // The device must be done with the decoder's memory before that goes.
@@ -158,7 +183,7 @@ void Engine::run() {
     failure_ = message;
     const auto handler = std::exchange(on_failure_, {});
     lock.unlock();
-    take_commands();
+    take_commands(false);
     scheduler_.fail_all(message);
     if (handler) handler(message);
   }

@@ -6,6 +6,8 @@
 #include <thread>
 
 #include "engine/memory_plan.h"
+#include "engine/picture_decoders.h"
+#include "engine/picture_encoder.h"
 #include "engine/scheduler.h"
 
 namespace qwick {
@@ -15,10 +17,11 @@ class Engine {
  public:
   // Plans memory, logs the plan, loads the weights and warms up. `backend` must outlive the engine; the
   // tensors may go at once. `get_vocabulary` is called after the weights, so a tokenizer can load meanwhile.
-  // `on_progress` gets the bytes of weights loaded so far, and of all.
+  // `on_progress` gets the bytes of weights loaded so far, and of all. `vision` is null for a model with no
+  // tower.
   Engine(Backend& backend, const ModelConfig& config, const ModelTensors& tensors,
          const std::function<Vocabulary()>& get_vocabulary, const EngineOptions& options,
-         const std::function<void(size_t, size_t)>& on_progress = {});
+         const std::function<void(size_t, size_t)>& on_progress = {}, const VisionModel* vision = nullptr);
   // Ends what is still running with Finish::kError.
   ~Engine();
 
@@ -44,13 +47,16 @@ class Engine {
 
  private:
   void warm_up(DraftMethod method);
-  bool take_commands();
+  void post(std::function<void()> command);
+  bool take_commands(bool sleeps);
   void run();
 
   Backend& backend_;
   const int max_rounds_in_flight_;
   const MemoryPlan plan_;
+  size_t loaded_bytes_ = 0;
   Decoder decoder_;
+  std::unique_ptr<PictureEncoder> picture_encoder_;  // null with no tower
   const ModelRules rules_;
   Scheduler scheduler_;
 
@@ -62,7 +68,9 @@ class Engine {
   std::optional<std::string> failure_;
   std::function<void(const std::string&)> on_failure_;
 
-  std::optional<GrammarCompiler> grammars_;  // its threads add commands
+  // Their threads add commands.
+  std::optional<GrammarCompiler> grammars_;
+  std::unique_ptr<PictureDecoders> picture_decoders_;
   std::thread thread_;
 };
 

@@ -7,6 +7,8 @@
 #include "base/byte_count.h"
 #include "base/error.h"
 #include "base/host_limits.h"
+#include "engine/picture.h"
+#include "model/vision_tower.h"
 
 namespace qwick {
 namespace {
@@ -31,6 +33,13 @@ constexpr int kFewestChosenRows = 256;
 constexpr int kShortestWindow = 2;
 constexpr int kMostSlots = 1 << 14;
 constexpr int kMostRows = 1 << 20;
+// A megapixel, in which a screenshot can still be read.
+constexpr int kFewestChosenPictureTokens = 1024;
+constexpr int kMostPictureTokens = 1 << 16;
+constexpr size_t kMostPictureCacheBytes = size_t{2} << 30;
+// A CPU's chunks would be too short to use it well if it kept to a GPU's pause.
+constexpr double kGpuPauseSeconds = 0.1;
+constexpr double kCpuPauseSeconds = 0.5;
 
 // The largest value in [lowest, highest] that `holds`, or lowest - 1. It must hold for all below one that
 // does.
@@ -55,6 +64,7 @@ void check_options(const EngineOptions& options, const ModelConfig& config) {
   check("--max-num-seqs", options.max_num_seqs, 1, kMostSlots);
   check("num_speculative_tokens", options.speculation.value_or(Speculation()).num_drafts, 1, kMaxDrafts);
   check("--max-num-batched-tokens", options.max_num_batched_tokens, 1, kMostRows);
+  check("--max-picture-tokens", options.max_picture_tokens, 1, kMostPictureTokens);
   if (options.max_num_batched_tokens.value_or(kMostRows) < options.max_num_seqs.value_or(1)) {
     throw Error(
         "--max-num-batched-tokens must be at least --max-num-seqs, since each reply takes a token of "
@@ -73,11 +83,13 @@ void check_options(const EngineOptions& options, const ModelConfig& config) {
 class Planner {
  public:
   Planner(const Backend& backend, const ModelConfig& config, const ModelTensors& tensors,
-          const EngineOptions& options, const Speculation& speculation, bool has_mtp_layer)
+          const EngineOptions& options, const VisionConfig* tower, const Speculation& speculation,
+          bool has_mtp_layer)
       : backend_(backend),
         config_(config),
         tensors_(tensors),
         options_(options),
+        tower_(tower),
         traits_(backend.traits()),
         speculation_(speculation),
         has_mtp_layer_(has_mtp_layer) {
@@ -95,6 +107,7 @@ class Planner {
   }
 
   MemoryPlan plan() {
+    if (tower_ != nullptr) choose_vision();
     choose_rows();
     const MemoryPlan smallest = with(options_.max_num_seqs.value_or(1), kShortestWindow, 1);
     check_smallest(smallest);
@@ -123,6 +136,7 @@ class Planner {
     }
     MemoryPlan plan = with(num_sequences, window, 0);
     size_caches(plan, cache_bytes);
+    if (!options_.max_picture_tokens) plan.max_picture_tokens = std::min(plan.max_picture_tokens, window / 2);
     return plan;
   }
 
@@ -133,14 +147,52 @@ class Planner {
                             .num_slots = num_sequences + num_snapshot_slots_,
                             .max_length = window,
                             .kv_format = options_.kv_format,
-                            .has_mtp_layer = has_mtp_layer_};
-    const DecoderFootprint footprint = decoder_footprint(backend_, config_, tensors_, limits);
+                            .has_mtp_layer = has_mtp_layer_,
+                            .has_vision = tower_ != nullptr};
+    const DecoderFootprint footprint = footprint_of(limits);
     return {limits,
             num_sequences,
             {limits.num_slots, num_pages, footprint.slot_bytes, footprint.page_bytes,
              options_.enable_prefix_caching},
             speculation_,
-            footprint};
+            footprint,
+            max_picture_tokens_,
+            vision_,
+            traits_.has_own_memory ? kGpuPauseSeconds : kCpuPauseSeconds};
+  }
+
+  DecoderFootprint footprint_of(const StepLimits& limits) const {
+    DecoderFootprint footprint = decoder_footprint(backend_, config_, tensors_, limits);
+    footprint.weight_bytes += vision_.weight_bytes;
+    return footprint;
+  }
+
+  // A picture is scaled down to the cap, so by default encoding gets no more than an eighth of what the
+  // weights leave.
+  void choose_vision() {
+    vision_ = {tower_->shape.output_width, vision_weight_bytes(*tower_)};
+    const auto scratch_bytes = [&](int num_tokens) {
+      return backend_.vision_bytes(tower_->shape, kTokenPatches * num_tokens);
+    };
+    int most = static_cast<int>(
+        std::clamp<int64_t>(tower_->max_picture_pixels / kTokenSide / kTokenSide, 1, kMostPictureTokens));
+    if (traits_.default_max_picture_tokens > 0) most = std::min(most, traits_.default_max_picture_tokens);
+    most = std::min(most, options_.max_model_len.value_or(config_.max_positions) / 2);
+    const size_t weight_bytes =
+        footprint_of({1, 1, 1, kShortestWindow, options_.kv_format, has_mtp_layer_}).weight_bytes;
+    while (most / 2 >= kFewestChosenPictureTokens && weight_bytes + 8 * scratch_bytes(most) > budget_)
+      most /= 2;
+    max_picture_tokens_ = options_.max_picture_tokens.value_or(most);
+    vision_.scratch_bytes = scratch_bytes(max_picture_tokens_);
+
+    const size_t host_bytes =
+        traits_.has_own_memory ? host_memory().free_bytes : budget_ - std::min(budget_, weight_bytes);
+    vision_.cache_bytes = std::max(std::min(host_bytes / 16, kMostPictureCacheBytes),
+                                   2 * unready_bytes(max_picture_tokens_, vision_.width));
+    const size_t shared_bytes = traits_.has_own_memory ? 0 : vision_.cache_bytes;
+    budget_ -= std::min(budget_, shared_bytes);
+    budget_words_ += fmt::format("; --language-model-only would save {}",
+                                 format_bytes(vision_.weight_bytes + vision_.scratch_bytes + shared_bytes));
   }
 
   int num_logit_rows(int num_sequences) const {
@@ -162,7 +214,7 @@ class Planner {
     num_snapshot_slots_ += largest(1, most_slots, [&](int count) {
       MemoryPlan larger = plan;
       larger.limits.num_slots += count;
-      larger.footprint = decoder_footprint(backend_, config_, tensors_, larger.limits);
+      larger.footprint = footprint_of(larger.limits);
       return larger.total_bytes() <= plan.total_bytes() + most_bytes;
     });
   }
@@ -280,11 +332,14 @@ class Planner {
   const ModelConfig& config_;
   const ModelTensors& tensors_;
   const EngineOptions& options_;
+  const VisionConfig* tower_;
   const BackendTraits traits_;
   const Speculation speculation_;
   const bool has_mtp_layer_;
   size_t budget_ = 0;
   std::string budget_words_;  // where the budget comes from
+  int max_picture_tokens_ = 0;
+  VisionPlan vision_;
   int max_rows_ = 0;
   int num_snapshot_slots_ = 0;  // beyond one for each sequence
 };
@@ -323,12 +378,15 @@ bool has_kv_scales(const ModelTensors& tensors) {
 }  // namespace
 
 MemoryPlan plan_memory(const Backend& backend, const ModelConfig& config, const ModelTensors& tensors,
-                       const EngineOptions& options) {
+                       const EngineOptions& options, const VisionConfig* vision) {
   check_options(options, config);
+  const bool sees = vision != nullptr && !options.language_model_only &&
+                    backend.vision_bytes(vision->shape, kTokenPatches) > 0;
   Speculation speculation = options.speculation.value_or(Speculation());
   if (speculation.method == DraftMethod::kMtp && !tensors.mtp) speculation = {};
   const auto plan = [&](bool has_mtp_layer) {
-    return Planner(backend, config, tensors, options, speculation, has_mtp_layer).plan();
+    return Planner(backend, config, tensors, options, sees ? vision : nullptr, speculation, has_mtp_layer)
+        .plan();
   };
   if (speculation.method == DraftMethod::kAuto && tensors.mtp) {
     // Nobody asked for the MTP layer, so it gives way to what they did ask for, and to most of the window.
@@ -360,6 +418,14 @@ void log_memory_plan(const MemoryPlan& plan, const Backend& backend, const Model
   if (limits.kv_format == KvFormat::kFp8) {
     spdlog::info("KV cache: FP8, {}", has_kv_scales(tensors) ? "with the checkpoint's scales"
                                                              : "unscaled, as the checkpoint has no scales");
+  }
+  if (limits.has_vision) {
+    spdlog::info(
+        "Pictures: scaled down to {} tokens at most, which --max-picture-tokens changes{}; the tower has {} "
+        "of the weights, {} of scratch and up to {} of embeddings on the host",
+        plan.max_picture_tokens, traits.has_own_memory ? "" : " (on a CPU a whole photo takes minutes)",
+        format_bytes(plan.vision.weight_bytes), format_bytes(plan.vision.scratch_bytes),
+        format_bytes(plan.vision.cache_bytes));
   }
   spdlog::info("Prefix cache: {}", describe_cache(plan, traits));
   spdlog::info("Speculation: {}", describe_speculation(plan, tensors));

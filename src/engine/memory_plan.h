@@ -5,6 +5,7 @@
 #include <optional>
 
 #include "cache/prefix_cache.h"
+#include "checkpoint/vision_config.h"
 #include "engine/speculator.h"
 #include "model/decoder.h"
 
@@ -26,6 +27,16 @@ struct EngineOptions {
   std::optional<int> max_picture_tokens;  // of one picture, or one pair of frames
 };
 
+constexpr double kNoLimitSeconds = 1e9;
+
+// All zero if no tower is loaded.
+struct VisionPlan {
+  int width = 0;             // of an embedding
+  size_t weight_bytes = 0;   // which MemoryPlan::footprint counts too
+  size_t scratch_bytes = 0;  // for encoding the largest picture
+  size_t cache_bytes = 0;    // on the host, for pixels and embeddings
+};
+
 struct MemoryPlan {
   StepLimits limits;
   int max_sequences = 0;  // that run at once; the slots that they leave hold snapshots
@@ -33,17 +44,20 @@ struct MemoryPlan {
   Speculation speculation;
   DecoderFootprint footprint;
   int max_picture_tokens = 0;  // 0 if no tower is loaded
+  VisionPlan vision;
+  double max_pause_seconds = kNoLimitSeconds;  // that prompts and pictures may make a running reply wait
 
   size_t state_bytes() const { return limits.num_slots * footprint.slot_bytes; }
   size_t kv_bytes() const { return cache.num_pages * footprint.page_bytes; }
   size_t total_bytes() const {
-    return footprint.weight_bytes + footprint.scratch_bytes + state_bytes() + kv_bytes();
+    return footprint.weight_bytes + footprint.scratch_bytes + vision.scratch_bytes + state_bytes() +
+           kv_bytes();
   }
 };
 
-// Throws an Error that names what does not fit, and what would.
+// Throws an Error that names what does not fit, and what would. `vision` is null for a model with no tower.
 MemoryPlan plan_memory(const Backend& backend, const ModelConfig& config, const ModelTensors& tensors,
-                       const EngineOptions& options);
+                       const EngineOptions& options, const VisionConfig* vision = nullptr);
 
 // Says what was chosen and how memory is spent.
 void log_memory_plan(const MemoryPlan& plan, const Backend& backend, const ModelConfig& config,

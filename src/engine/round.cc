@@ -21,6 +21,14 @@ void add_sample(const Reply& reply, StepPlan& plan) {
   plan.biases.insert(plan.biases.end(), request.logit_biases.begin(), request.logit_biases.end());
 }
 
+// Gives the rows that were planned last the positions of a reply.
+void shift_past_pictures(const Sequence& sequence, int num_rows, StepPlan& plan) {
+  if (!sequence.pictured) return;
+  const int32_t shift = sequence.pictured->text_shifts.back();
+  plan.rope_shifts.resize(plan.tokens.size());
+  std::ranges::fill(std::span(plan.rope_shifts).last(num_rows), RopeShift{{shift, shift, shift}});
+}
+
 }  // namespace
 
 void RoundWriter::begin(int num_mtp_steps) {
@@ -30,6 +38,9 @@ void RoundWriter::begin(int num_mtp_steps) {
     plan.transfers.clear();
     plan.sequences.clear();
     plan.tokens.clear();
+    plan.rope_shifts.clear();
+    plan.embedded_rows.clear();
+    plan.embeddings.clear();
     plan.pages.clear();
     plan.snapshots.clear();
     plan.logit_rows.clear();
@@ -52,6 +63,7 @@ void RoundWriter::add(Sequence& sequence, Round& round) {
   if (is_prompt) {
     is_only_checked = add_prompt_rows(sequence);
     if (seat.num_rows == 0) return;
+    round.chunks.push_back({seat.length, seat.num_rows});
   } else {
     seat.confirmed_length = std::max(seat.confirmed_length, sequence.context_size() - 1);
     add_reply_rows(sequence);
@@ -79,6 +91,9 @@ std::span<const StepPlan> RoundWriter::end() {
   steps_.front().transfers = cache_.take_transfers();
   for (const auto& [from, to] : slot_copies_) cache_.copy_slot(from, to);
   slot_copies_.clear();
+  for (StepPlan& plan : steps_) {
+    if (!plan.rope_shifts.empty()) plan.rope_shifts.resize(plan.tokens.size());
+  }
   return steps_;
 }
 
@@ -98,11 +113,13 @@ void RoundWriter::add_reply_rows(Sequence& sequence) {
                               .max_length = seat.length + depth + 1});
     plan.tokens.push_back(token_of(depth));
     add_sample(sequence.reply, plan);
+    shift_past_pictures(sequence, 1, plan);
   }
   for (int row = 0; row < seat.num_rows; ++row) {
     steps_.back().tokens.push_back(token_of(row));
     add_sample(sequence.reply, steps_.back());
   }
+  shift_past_pictures(sequence, seat.num_rows, steps_.back());
 }
 
 // Returns whether its only logit row is there to check it.
@@ -124,9 +141,10 @@ bool RoundWriter::add_prompt_rows(Sequence& sequence) {
   const int end = seat.length + seat.num_rows;
   const size_t num_logit_rows = plan.logit_rows.size();
   plan.tokens.insert(plan.tokens.end(), context.begin() + seat.length, context.begin() + end);
+  if (sequence.pictured) add_pictures(sequence);
   for (; sequence.is_scoring() && sequence.num_scores < end; ++sequence.num_scores) {
     plan.logit_rows.push_back({.row = row_of_start + sequence.num_scores,
-                               .target = context[sequence.num_scores + 1],
+                               .target = job.request.prompt[sequence.num_scores + 1],
                                .num_top_logprobs = job.request.num_top_prompt_logprobs.value_or(0)});
   }
   if (samples()) {
@@ -138,6 +156,36 @@ bool RoundWriter::add_prompt_rows(Sequence& sequence) {
   if (plan.logit_rows.size() > num_logit_rows || !cache_.keeps_prefixes()) return false;
   plan.logit_rows.push_back({.row = row_of_start + end - 1, .target = 0});
   return true;
+}
+
+// Gives the rows that were planned last their positions and, in pictures, their true tokens and embeddings.
+// All of a picture's tokens have the time of its first, and their rows and columns count from there too.
+void RoundWriter::add_pictures(const Sequence& sequence) {
+  const Seat& seat = sequence.seat;
+  StepPlan& plan = steps_.back();
+  const int end = seat.length + seat.num_rows;
+  const int32_t row_of_start = size_of(plan.tokens) - end;
+  const std::vector<int32_t>& text_shifts = sequence.pictured->text_shifts;
+  plan.rope_shifts.resize(plan.tokens.size());
+  size_t index = seat.first_picture;
+  for (int position = seat.length; position < end; ++position) {
+    if (index < sequence.media().size() && position == sequence.media()[index].end()) ++index;
+    const int32_t row = row_of_start + position;
+    const int32_t shift = text_shifts[index];
+    const int offset = index < sequence.media().size() ? position - sequence.media()[index].position : -1;
+    if (offset < 0) {
+      plan.rope_shifts[row] = {{shift, shift, shift}};
+      continue;
+    }
+    const Picture& picture = *seat.pictures[index - seat.first_picture];
+    const int32_t back = shift - offset;
+    plan.rope_shifts[row] = {
+        {back, back + offset / picture.span.columns, back + offset % picture.span.columns}};
+    plan.tokens[row] = sequence.reply.prompt()[position];
+    plan.embedded_rows.push_back(row);
+    const uint16_t* values = &picture.embeddings[static_cast<size_t>(offset) * picture.width];
+    plan.embeddings.insert(plan.embeddings.end(), values, values + picture.width);
+  }
 }
 
 // The scan of a long sequence leaves snapshots as it goes. Where it cannot, the rows end at the first point,
@@ -168,8 +216,9 @@ void RoundWriter::add_history(const Sequence& sequence) {
                                  .first_token = size_of(plan.history_tokens),
                                  .num_prompt_tokens = sequence.prompt_size(),
                                  .num_output_tokens = size_of(sequence.reply.tokens())});
-  const std::span<const TokenId> context = sequence.context();
-  plan.history_tokens.insert(plan.history_tokens.end(), context.begin(), context.end());
+  for (const auto* tokens : {&sequence.reply.prompt(), &sequence.reply.tokens()}) {
+    plan.history_tokens.insert(plan.history_tokens.end(), tokens->begin(), tokens->end());
+  }
 }
 
 }  // namespace qwick

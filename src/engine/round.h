@@ -3,6 +3,7 @@
 // A round is one step of the main model, after the draft steps that guess its drafts.
 
 #include "backend/backend.h"
+#include "engine/pacer.h"
 #include "engine/sequence.h"
 
 namespace qwick {
@@ -19,6 +20,7 @@ struct Round {
   };
 
   std::vector<Member> members;  // in the order of their rows; those with MTP drafts are in those steps too
+  std::vector<Chunk> chunks;
   RoundShape shape;
   int num_finished_steps = 0;
   double start_seconds = 0;
@@ -38,6 +40,7 @@ class RoundWriter {
  private:
   void add_reply_rows(Sequence& sequence);
   bool add_prompt_rows(Sequence& sequence);
+  void add_pictures(const Sequence& sequence);
   void add_snapshots(Seat& seat);
   void add_history(const Sequence& sequence);
 

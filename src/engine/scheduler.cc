@@ -3,7 +3,6 @@
 #include <spdlog/spdlog.h>
 
 #include <algorithm>
-#include <chrono>
 
 namespace qwick {
 namespace {
@@ -14,8 +13,11 @@ constexpr int kFewestAwaitedTokens = 64;
 // A few steps' work, which is what an edit far back may cost.
 int snapshot_interval(const StepLimits& limits) { return std::clamp(4 * limits.max_rows, 256, 8192); }
 
-double steady_seconds() {
-  return std::chrono::duration<double>(std::chrono::steady_clock::now().time_since_epoch()).count();
+// However slow the device, prompts get this many rows of a round, and as many more as the replies have.
+constexpr int kFewestPacedRows = 32;
+
+bool decodes(const std::unique_ptr<Sequence>& sequence) {
+  return sequence->seat.is_decoding && sequence->num_rows_left() > 0;
 }
 
 void insert_in_order(auto& sequences, std::unique_ptr<Sequence> sequence) {
@@ -25,30 +27,37 @@ void insert_in_order(auto& sequences, std::unique_ptr<Sequence> sequence) {
 
 }  // namespace
 
-Scheduler::Scheduler(const MemoryPlan& plan, std::function<double()> clock)
+Scheduler::Scheduler(const MemoryPlan& plan, Clock clock, DecodePicture decode)
     : limits_(plan.limits),
       max_sequences_(plan.max_sequences),
-      clock_(clock ? std::move(clock) : steady_seconds),
+      picture_reach_(2 * (plan.limits.max_rows + plan.max_picture_tokens)),
+      clock_(std::move(clock)),
       cache_(plan.cache),
+      pictures_(plan.vision.cache_bytes, plan.vision.width, std::move(decode)),
+      pacer_(plan.max_pause_seconds),
       speculator_(plan.speculation, plan.limits.has_mtp_layer),
       writer_(plan.limits, cache_) {}
 
 void Scheduler::add(RequestId id, const std::shared_ptr<const Job>& job) {
   auto& queue = job->is_ready() ? waiting_ : set_aside_;
+  const std::shared_ptr<PicturedPrompt> pictured = pictures_.read(job->request);
   for (int choice = 0; choice < job->request.num_choices; ++choice) {
     Reply reply(job, choice);
-    if (!reply.has_ended()) queue.push_back(std::make_unique<Sequence>(Sequence{id, std::move(reply)}));
+    if (!reply.has_ended())
+      queue.push_back(std::make_unique<Sequence>(Sequence{id, std::move(reply), pictured}));
   }
   may_admit_ = true;
 }
 
-void Scheduler::cancel(RequestId id, std::optional<int> choice) {
+void Scheduler::cancel(RequestId id, std::optional<int> choice) { end(id, choice, Finish::kCancelled); }
+
+void Scheduler::end(RequestId id, std::optional<int> choice, Finish finish, const std::string& detail) {
   // Returns the range that holds the request's sequences.
   const auto end_in = [&](auto& sequences) {
     const auto first = std::ranges::lower_bound(sequences, id, {}, &Sequence::id);
     auto last = first;
     for (; last != sequences.end() && (*last)->id == id; ++last) {
-      if (!choice || *choice == (*last)->reply.choice()) (*last)->reply.end(Finish::kCancelled);
+      if (!choice || *choice == (*last)->reply.choice()) (*last)->reply.end(finish, detail);
     }
     return std::pair(first, last);
   };
@@ -79,15 +88,20 @@ void Scheduler::fail_all(const std::string& message) {
 }
 
 std::span<const StepPlan> Scheduler::plan_round() {
+  drop_failed_pictures();
   if (!reserve_pages()) return {};
   if (std::exchange(may_admit_, false)) admit();
+  ask_for_pictures();
   Round round;
   if (!choose_drafts(round.shape)) return {};
-  share_rows();
+  share_rows(round.shape.num_replies);
 
   writer_.begin(round.shape.num_mtp_steps);
   round.members.reserve(running_.size());
-  for (const auto& sequence : running_) writer_.add(*sequence, round);
+  for (const auto& sequence : running_) {
+    writer_.add(*sequence, round);
+    if (sequence->pictured) pass_pictures(*sequence);
+  }
   if (round.members.empty()) return {};
   round.start_seconds = clock_();
   rounds_.push_back(std::move(round));
@@ -111,9 +125,14 @@ bool Scheduler::finish_step(std::span<const TokenResult> results) {
     results = results.subspan(member.num_logit_rows);
   }
   speculator_.record_round(round.shape, num_accepted, seconds);
+  pacer_.record_round(round.chunks, seconds);
   rounds_.pop_front();
   release_ended();
   return true;
+}
+
+double Scheduler::slice_seconds() const {
+  return pacer_.slice_seconds(std::ranges::any_of(running_, decodes));
 }
 
 bool Scheduler::may_mask() const {
@@ -217,7 +236,7 @@ void Scheduler::start(Sequence& sequence, const Lookup& lookup, int fork) {
   const bool is_new = std::exchange(sequence.is_new, false);
   if (is_new) sequence.reply.savings().cached_tokens = lookup.length;
   if (is_new && sequence.reply.choice() == 0 && !sequence.is_scoring()) {
-    if (const std::string cause = explain_miss(request, lookup, cache_); !cause.empty()) {
+    if (const std::string cause = explain_miss(request, sequence.context(), lookup, cache_); !cause.empty()) {
       spdlog::info("Prefix cache: a prompt of {} tokens resumes at {}, as {}", request.prompt.size(),
                    lookup.length, cause);
     }
@@ -226,6 +245,7 @@ void Scheduler::start(Sequence& sequence, const Lookup& lookup, int fork) {
   Seat& seat = sequence.seat;
   seat.lease = cache_.open(sequence.context(), lookup, sequence.num_rows_left(), is_new);
   seat.go_back_to(lookup.length);
+  pass_pictures(sequence);
   if (!cache_.keeps_prefixes()) return;
   seat.points =
       snapshot_points(request, seat.length, sequence.context_size() - 1, snapshot_interval(limits_));
@@ -234,13 +254,9 @@ void Scheduler::start(Sequence& sequence, const Lookup& lookup, int fork) {
 
 // Gives each reply its rows. Returns false if the round is better planned after the one in flight.
 bool Scheduler::choose_drafts(RoundShape& shape) {
-  const auto decodes = [](const auto& sequence) {
-    return sequence->seat.is_decoding && sequence->num_rows_left() > 0;
-  };
   shape.num_replies = static_cast<int>(std::ranges::count_if(running_, decodes));
-  shape.has_prompts = std::ranges::any_of(running_, [](const auto& sequence) {
-    return !sequence->seat.is_decoding && sequence->num_rows_left() > 0;
-  });
+  shape.has_prompts =
+      std::ranges::any_of(running_, [](const auto& sequence) { return sequence->num_prompt_rows() > 0; });
   const int num_running = static_cast<int>(running_.size());
   const int spare_rows = std::min((limits_.max_rows - num_running) / (shape.has_prompts ? 2 : 1),
                                   limits_.max_logit_rows - num_running);
@@ -272,21 +288,30 @@ bool Scheduler::choose_drafts(RoundShape& shape) {
 }
 
 // Half of what the replies leave goes to the oldest prompt, so that none starves, and the rest to the
-// shortest first, so that a short one never waits for a long one.
-void Scheduler::share_rows() {
+// shortest first, so that a short one never waits for a long one. Beside replies, they share time in the same
+// way.
+void Scheduler::share_rows(int num_replies) {
   int rows = limits_.max_rows;
   int logit_rows = limits_.max_logit_rows;
   std::vector<Sequence*> prompts;
   for (const auto& sequence : running_) {
     rows -= sequence->seat.num_rows;
     logit_rows -= sequence->seat.num_rows;
-    if (!sequence->seat.is_decoding && sequence->num_rows_left() > 0) prompts.push_back(sequence.get());
+    if (sequence->num_prompt_rows() > 0) prompts.push_back(sequence.get());
   }
   if (prompts.empty()) return;
 
-  const auto grant = [&](Sequence& sequence, int most_rows, int most_logit_rows) {
+  double seconds = pacer_.round_seconds(rounds_.empty() ? clock_() - last_finish_seconds_ : 0);
+  int assured_rows = kFewestPacedRows + num_replies;
+  const auto grant = [&](Sequence& sequence, int divisor) {
+    const int most_logit_rows = ceil_div(logit_rows, divisor);
+    const double row_seconds = num_replies > 0 ? pacer_.row_seconds(sequence.seat.length) : 0;
     int& num_rows = sequence.seat.num_rows;
-    int count = std::min(sequence.num_rows_left() - num_rows, most_rows);
+    int count = std::min(sequence.num_prompt_rows() - num_rows, ceil_div(rows, divisor));
+    if (row_seconds > 0) {
+      const double timely_rows = std::max<double>(seconds / row_seconds, assured_rows) / divisor;
+      count = static_cast<int>(std::min<double>(count, timely_rows));
+    }
     if (sequence.is_scoring()) {
       count = std::min(count, most_logit_rows);
       logit_rows -= count;
@@ -296,10 +321,61 @@ void Scheduler::share_rows() {
     }
     num_rows += count;
     rows -= count;
+    seconds -= count * row_seconds;
+    assured_rows = std::max(assured_rows - count, 0);
   };
-  grant(*prompts.front(), ceil_div(rows, 2), ceil_div(logit_rows, 2));
+  grant(*prompts.front(), 2);
   std::ranges::stable_sort(prompts, {}, &Sequence::num_rows_left);
-  for (Sequence* sequence : prompts) grant(*sequence, rows, logit_rows);
+  for (Sequence* sequence : prompts) grant(*sequence, 1);
+}
+
+// Only the request whose span failed ends. Any other that waited for the same picture tries its own span.
+void Scheduler::drop_failed_pictures() {
+  std::vector<std::pair<RequestId, std::shared_ptr<Picture>>> failures;
+  for (const auto& sequence : running_) {
+    auto& held = sequence->seat.pictures;
+    const auto failed =
+        std::ranges::find_if(held, [](const auto& picture) { return picture->state == Picture::kFailed; });
+    if (failed == held.end()) continue;
+    if ((*failed)->source == sequence->pictured) failures.emplace_back(sequence->id, *failed);
+    release_pictures(sequence->seat, failed - held.begin(), held.size());
+  }
+  for (const auto& [id, picture] : failures) end(id, {}, picture->failure, picture->detail);
+}
+
+// Each sequence gets its next picture before any gets a later one. So all that is held can be used up, and
+// whoever finds no room need only wait.
+void Scheduler::ask_for_pictures() {
+  for (const bool is_needed_first : {true, false}) {
+    for (const auto& sequence : running_) {
+      if (!sequence->pictured || sequence->reply.has_ended()) continue;
+      Seat& seat = sequence->seat;
+      for (const MediaSpan& span :
+           std::span(sequence->media()).subspan(seat.first_picture + seat.pictures.size())) {
+        if (span.position - seat.length > picture_reach_ || (is_needed_first && !seat.pictures.empty()))
+          break;
+        std::shared_ptr<Picture> picture = pictures_.hold(span, sequence->pictured, is_needed_first);
+        if (!picture) return;
+        seat.pictures.push_back(std::move(picture));
+      }
+    }
+  }
+}
+
+// Lets go of those that end at or before the sequence's length.
+void Scheduler::pass_pictures(Sequence& sequence) {
+  Seat& seat = sequence.seat;
+  const auto ahead = std::span(sequence.media()).subspan(seat.first_picture);
+  const size_t num_passed = std::ranges::upper_bound(ahead, seat.length, {}, &MediaSpan::end) - ahead.begin();
+  release_pictures(seat, 0, std::min(num_passed, seat.pictures.size()));
+  seat.first_picture += static_cast<int>(num_passed);
+}
+
+void Scheduler::release_pictures(Seat& seat, size_t first, size_t end) {
+  const auto released = std::span(seat.pictures).first(end).subspan(first);
+  for (const auto& picture : released) pictures_.release(*picture);
+  seat.pictures.erase(seat.pictures.begin() + static_cast<ptrdiff_t>(first),
+                      seat.pictures.begin() + static_cast<ptrdiff_t>(end));
 }
 
 // Returns how many of its drafts stayed.
@@ -309,6 +385,7 @@ int Scheduler::finish_member(const Round::Member& member, std::span<const TokenR
   const int num_drafts = member.drafts.count;
   const auto num_rejected = static_cast<int>(std::ranges::count(results, 0, &TokenResult::stays));
   const int num_accepted = num_drafts - num_rejected;
+  if (sequence.pictured) sequence.reply.savings().encoded_media = sequence.pictured->num_encoded;
   for (int i = 0; i < std::ssize(results) - num_rejected && !seat.is_astray; ++i) {
     if (i < num_accepted) ++sequence.reply.savings().accepted_drafts;
     if (i == num_accepted) sequence.reply.savings().rejected_drafts += num_rejected;
@@ -347,6 +424,7 @@ void Scheduler::release(Sequence& sequence) {
   for (const SnapshotPoint& point : seat.points) {
     if (point.slot != kNoSlot) cache_.give_back(point.slot);
   }
+  release_pictures(seat, 0, seat.pictures.size());
   cache_.close(seat.lease, sequence.finished_tokens());
   seat = {};
   may_admit_ = true;

@@ -4,6 +4,7 @@
 #include <memory>
 
 #include "engine/memory_plan.h"
+#include "engine/picture_store.h"
 #include "engine/round.h"
 
 namespace qwick {
@@ -13,11 +14,15 @@ namespace qwick {
 // Sequences start in the order of their arrival, once there is a slot and pages for their whole prompt, from
 // the longest prefix that the cache has. One whose prefix another is computing waits for that. When a reply
 // needs a page and there is none, the youngest sequence leaves its own to the cache and goes on later.
+//
+// A running sequence asks for the pictures that lie just ahead of it, and computes its prompt as far as they
+// are ready.
 class Scheduler {
  public:
   // The pages must hold one sequence of the longest length, and each sequence must have a slot, a row and a
-  // logit row. Rounds are timed by `clock`, in seconds, which is the steady one by default.
-  explicit Scheduler(const MemoryPlan& plan, std::function<double()> clock = {});
+  // logit row. By default a picture is decoded as soon as it is asked for, on the caller's thread.
+  explicit Scheduler(const MemoryPlan& plan, Clock clock = steady_seconds,
+                     DecodePicture decode = &Picture::decode);
 
   // Ids must rise.
   void add(RequestId id, const std::shared_ptr<const Job>& job);
@@ -27,7 +32,8 @@ class Scheduler {
   void fail_all(const std::string& message);
 
   // Plans a round to follow those in flight, of which there may be one: its draft steps, and then its main
-  // one. Returns none if there is nothing to do before that round finishes. They last until the next call.
+  // one. Returns none if there is nothing to do before that round finishes or a picture is ready. They last
+  // until the next call.
   std::span<const StepPlan> plan_round();
   // Takes the results of the oldest step in flight, at any time after it was planned. Returns whether it was
   // the last of its round.
@@ -43,15 +49,24 @@ class Scheduler {
   int num_rounds_in_flight() const { return static_cast<int>(rounds_.size()); }
   bool is_idle() const { return running_.empty() && waiting_.empty(); }
   PrefixCache& cache() { return cache_; }
+  PictureStore& pictures() { return pictures_; }
+  // How long pictures may be encoded before the next round.
+  double slice_seconds() const;
 
  private:
+  void end(RequestId id, std::optional<int> choice, Finish finish, const std::string& detail = {});
   bool reserve_pages();
   void preempt_youngest();
   void admit();
   bool follows_another(const Sequence& sequence, int resume_length, int& fork);
   void start(Sequence& sequence, const Lookup& lookup, int fork);
   bool choose_drafts(RoundShape& shape);
-  void share_rows();
+  void share_rows(int num_replies);
+
+  void drop_failed_pictures();
+  void ask_for_pictures();
+  void pass_pictures(Sequence& sequence);
+  void release_pictures(Seat& seat, size_t first, size_t end);
 
   int finish_member(const Round::Member& member, std::span<const TokenResult> results);
   void keep_snapshots(Sequence& sequence);
@@ -60,8 +75,11 @@ class Scheduler {
 
   StepLimits limits_;
   int max_sequences_;
-  std::function<double()> clock_;
+  int picture_reach_;  // how far ahead of a sequence its pictures are asked for
+  Clock clock_;
   PrefixCache cache_;
+  PictureStore pictures_;
+  Pacer pacer_;
   Speculator speculator_;
   RoundWriter writer_;
 

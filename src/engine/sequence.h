@@ -1,5 +1,8 @@
 #pragma once
 
+#include <algorithm>
+
+#include "engine/picture.h"
 #include "engine/reply.h"
 #include "engine/snapshot_points.h"
 #include "engine/speculator.h"
@@ -22,6 +25,10 @@ struct Seat {
 
   std::vector<SnapshotPoint> points;  // not yet in the cache
 
+  // Its next few pictures, from the first that ends after `length`.
+  int first_picture = 0;
+  std::vector<std::shared_ptr<Picture>> pictures;
+
   // In the round being planned.
   int num_rows = 0;
   Drafts drafts;
@@ -37,6 +44,7 @@ struct Seat {
 struct Sequence {
   RequestId id = 0;
   Reply reply;
+  std::shared_ptr<PicturedPrompt> pictured;  // null with no pictures
   std::vector<TokenId>
       grown_context;  // empty until the reply has a token, so that choices share their prompt
   DraftHistory draft_history;
@@ -48,15 +56,18 @@ struct Sequence {
   int prompt_size() const { return static_cast<int>(reply.prompt().size()); }
   bool is_scoring() const { return num_scores < reply.num_scores(); }
 
-  // The tokens that the host has seen.
-  std::span<const TokenId> context() const { return grown_context.empty() ? reply.prompt() : grown_context; }
+  const std::vector<MediaSpan>& media() const { return reply.job().request.media; }
+  const std::vector<TokenId>& prompt_keys() const { return pictured ? pictured->keys : reply.prompt(); }
+
+  // The tokens that the host has seen, with keys in place of those of pictures.
+  std::span<const TokenId> context() const { return grown_context.empty() ? prompt_keys() : grown_context; }
   int context_size() const { return static_cast<int>(context().size()); }
 
   // Returns whether the reply had new tokens.
   bool update_context() {
     const std::span<const TokenId> fresh = std::span(reply.tokens()).subspan(context_size() - prompt_size());
     if (fresh.empty()) return false;
-    if (grown_context.empty()) grown_context = reply.prompt();
+    if (grown_context.empty()) grown_context = prompt_keys();
     grown_context.insert(grown_context.end(), fresh.begin(), fresh.end());
     return true;
   }
@@ -80,6 +91,16 @@ struct Sequence {
   int num_rows_left() const {
     if (reply.has_ended() || seat.is_astray) return 0;
     return std::min(seat.is_decoding ? 1 : context_size() - seat.length, num_rows_allowed());
+  }
+
+  // Those of them that are a prompt's, as far as its pictures are ready.
+  int num_prompt_rows() const {
+    if (seat.is_decoding) return 0;
+    const auto is_ready = [](const auto& picture) { return picture->state == Picture::kReady; };
+    const size_t unready =
+        seat.first_picture + (std::ranges::find_if_not(seat.pictures, is_ready) - seat.pictures.begin());
+    if (unready == media().size()) return num_rows_left();
+    return std::min(num_rows_left(), std::max(media()[unready].position - seat.length, 0));
   }
 };
 

@@ -37,6 +37,17 @@ void add_end_of_history(std::vector<SnapshotPoint>& points, const std::vector<in
   }
 }
 
+// Another question is likeliest after the last picture. A video has too many to give each a snapshot.
+void add_ends_of_pictures(std::vector<SnapshotPoint>& points, std::span<const MediaSpan> media, int begin,
+                          int last, int interval) {
+  for (const MediaSpan& span : media) {
+    const int fewest_tokens = &span == &media.back() ? kPageTokens : interval / 8;
+    if (span.end() <= last && span.end() - last_before(points, begin, span.end()) >= fewest_tokens) {
+      add(points, span.end(), SnapshotKind::kInterval);
+    }
+  }
+}
+
 // An edit parts from the old prompt inside a message, so an interval is best at the end of the one before.
 void add_intervals(std::vector<SnapshotPoint>& points, const std::vector<int>& message_ends, int begin,
                    int last, int interval) {
@@ -76,6 +87,7 @@ std::vector<SnapshotPoint> snapshot_points(const Request& request, int begin, in
   }
   std::ranges::sort(message_ends);
   add_end_of_history(points, message_ends, begin);
+  add_ends_of_pictures(points, request.media, begin, last, interval);
   add_intervals(points, message_ends, begin, last, interval);
   return points;
 }
@@ -86,8 +98,9 @@ void add_fork(std::vector<SnapshotPoint>& points, int begin, int position) {
   }
 }
 
-std::string explain_miss(const Request& request, const Lookup& lookup, const PrefixCache& cache) {
-  if (cache.was_evicted(request.prompt, lookup.length + kFewestSavedTokens)) return "a snapshot was evicted";
+std::string explain_miss(const Request& request, std::span<const TokenId> keys, const Lookup& lookup,
+                         const PrefixCache& cache) {
+  if (cache.was_evicted(keys, lookup.length + kFewestSavedTokens)) return "a snapshot was evicted";
   if (lookup.num_matched < kFewestForkTokens) return {};
   std::string cause;
   if (lookup.parts) {

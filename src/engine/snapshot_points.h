@@ -20,6 +20,7 @@ std::vector<SnapshotPoint> snapshot_points(const Request& request, int begin, in
 void add_fork(std::vector<SnapshotPoint>& points, int begin, int position);
 
 // Says why a prompt resumes no later than it does, or nothing if it only brings new tokens.
-std::string explain_miss(const Request& request, const Lookup& lookup, const PrefixCache& cache);
+std::string explain_miss(const Request& request, std::span<const TokenId> keys, const Lookup& lookup,
+                         const PrefixCache& cache);
 
 }  // namespace qwick

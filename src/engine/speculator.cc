@@ -53,8 +53,8 @@ bool Speculator::choose(std::span<DraftCandidate> candidates, bool knows_tokens,
   if (speculation_.method != DraftMethod::kAuto) {
     const bool copies = speculation_.method == DraftMethod::kCopy;
     for (DraftCandidate& candidate : candidates) {
-      if (copies && candidate.history->index.match_length() == 0) continue;
-      candidate.drafts = {std::min(speculation_.num_drafts, candidate.most_drafts), copies};
+      const int num_guesses = copies ? candidate.history->index.num_guesses() : kMaxDrafts;
+      candidate.drafts = {std::min({speculation_.num_drafts, candidate.most_drafts, num_guesses}), copies};
       if (copies && candidate.drafts.count > 0 && !knows_tokens) return false;
     }
     return true;
@@ -155,7 +155,7 @@ Speculator::Chances Speculator::chances_of(const DraftCandidate& candidate) cons
   Chances chances;
   for (int i = 0; i < candidate.most_drafts; ++i) {
     chances.mtp[i] = (i > 0 ? chances.mtp[i - 1] : 1) * mtp_chance;
-    if (match_length == 0) continue;
+    if (i >= candidate.history->index.num_guesses()) continue;
     const size_t match_class = class_of(match_length + i);
     chances.copies[i] =
         (i > 0 ? chances.copies[i - 1] : 1) *

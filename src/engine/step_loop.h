@@ -1,5 +1,6 @@
 #pragma once
 
+#include "engine/picture_encoder.h"
 #include "engine/scheduler.h"
 #include "model/decoder.h"
 
@@ -11,8 +12,8 @@ inline bool finish_oldest_step(Scheduler& scheduler, Backend& backend) {
 }
 
 // Begins as many rounds as the back end takes at once, so that the host plans while the device works, and
-// then finishes the oldest. The scheduler must not be idle.
-inline void run_round(Scheduler& scheduler, Decoder& decoder, Backend& backend, int max_rounds_in_flight) {
+// then finishes the oldest. Returns false if there was none.
+inline bool run_round(Scheduler& scheduler, Decoder& decoder, Backend& backend, int max_rounds_in_flight) {
   bool has_finished_one = false;
   while (!has_finished_one && scheduler.num_rounds_in_flight() < max_rounds_in_flight) {
     const std::span<const StepPlan> steps = scheduler.plan_round();
@@ -28,7 +29,23 @@ inline void run_round(Scheduler& scheduler, Decoder& decoder, Backend& backend, 
       backend.end_step(decoder.logits(), scheduler.make_masks(step));
     }
   }
-  while (!has_finished_one) has_finished_one = finish_oldest_step(scheduler, backend);
+  while (!has_finished_one && scheduler.num_rounds_in_flight() > 0) {
+    has_finished_one = finish_oldest_step(scheduler, backend);
+  }
+  return has_finished_one;
+}
+
+// A slice of encoding, if a picture needs one, and then a round. `encoder` may be null. Returns false if
+// there is nothing to do until a request comes or a picture has been decoded.
+inline bool run_turn(Scheduler& scheduler, Decoder& decoder, PictureEncoder* encoder, Backend& backend,
+                     int max_rounds_in_flight) {
+  if (encoder == nullptr || !encoder->finds_work(scheduler.pictures())) {
+    return run_round(scheduler, decoder, backend, max_rounds_in_flight);
+  }
+  while (scheduler.num_rounds_in_flight() > 0) finish_oldest_step(scheduler, backend);
+  encoder->work(scheduler.pictures(), scheduler.slice_seconds());
+  run_round(scheduler, decoder, backend, 1);
+  return true;
 }
 
 }  // namespace qwick

@@ -26,7 +26,7 @@ struct Card {
   }
 
   MemoryPlan plan(const EngineOptions& options = {}) const {
-    return plan_memory(backend, model.config(), model.tensors(), options);
+    return plan_memory(backend, model.config(), model.tensors(), options, tower);
   }
 
   std::string refusal(const EngineOptions& options = {}) const {
@@ -40,6 +40,7 @@ struct Card {
 
   Checkpoint model;
   HashBackend backend;
+  const VisionConfig* tower = nullptr;
 };
 
 TEST(MemoryPlan, ALargeCardGetsTheWholeWindowAndEverySlot) {
@@ -120,6 +121,36 @@ TEST(MemoryPlan, AnMtpLayerThatNobodyAskedForLeavesHalfTheWindow) {
   EXPECT_GT(num_with_layer, 0);
 }
 
+TEST(MemoryPlan, TheTowerIsCountedAndItsPicturesShrinkToFit) {
+  const VisionConfig tower{{1152, 16, 72, 4304, 4096}, 27};
+  Card card("Qwen3.5-9B", 80);
+  card.backend.own_traits.has_own_memory = true;
+  const MemoryPlan blind = card.plan();
+  card.tower = &tower;
+  const MemoryPlan plan = card.plan();
+  EXPECT_EQ(plan.max_picture_tokens, 16384);
+  EXPECT_EQ(plan.footprint.weight_bytes, blind.footprint.weight_bytes + vision_weight_bytes(tower));
+  EXPECT_EQ(plan.vision.scratch_bytes, card.backend.vision_bytes(tower.shape, 65536));
+  EXPECT_GE(plan.vision.cache_bytes, unready_bytes(16384, 4096));
+  EXPECT_LE(plan.total_bytes(), 72 * kGiB);
+  EXPECT_LT(plan.kv_bytes(), blind.kv_bytes());
+  EXPECT_EQ(card.plan({.language_model_only = true}).total_bytes(), blind.total_bytes());
+  EXPECT_EQ(card.plan({.language_model_only = true}).max_picture_tokens, 0);
+  EXPECT_EQ(card.plan({.max_model_len = 4096}).max_picture_tokens, 2048);
+  EXPECT_THAT(card.refusal({.max_picture_tokens = 0}), HasSubstr("--max-picture-tokens must be"));
+
+  card.backend.own_memory = {24 * kGiB, 24 * kGiB};
+  EXPECT_THAT(card.plan().max_picture_tokens, testing::AllOf(testing::Ge(1024), testing::Lt(16384)));
+  card.backend.own_memory = {100 * kGiB, 18 * kGiB + kGiB / 4};
+  EXPECT_THAT(card.refusal(), HasSubstr("--language-model-only would save"));
+  EXPECT_EQ(card.refusal({.language_model_only = true}), "none");
+
+  card.backend.own_memory = {64 * kGiB, 64 * kGiB};
+  card.backend.own_traits = {"a CPU", 1, 512, 32, 1024, false, true};
+  EXPECT_EQ(card.plan().max_picture_tokens, 1024);
+  EXPECT_EQ(card.plan({.max_picture_tokens = 5000}).max_picture_tokens, 5000);
+}
+
 TEST(MemoryPlan, ThePrefixCacheKeepsToItsBytesOnTheHost) {
   Card card("Qwen3.5-0.8B", 24);
   card.backend.own_traits.has_own_memory = true;
@@ -174,14 +205,18 @@ class EngineTest : public testing::TestWithParam<int> {
 
   std::unique_ptr<Engine> start() {
     return std::make_unique<Engine>(
-        backend_, model_.config(), model_.tensors(), [] { return Vocabulary(); }, EngineOptions{200});
+        backend_, model_.config(), model_.tensors(), [] { return Vocabulary(); }, EngineOptions{200}, nullptr,
+        &hash_tower());
   }
 
   static std::future<Transcript> submit(Engine& engine, TokenId prompt, int max_tokens,
-                                        RequestId* id = nullptr) {
+                                        RequestId* id = nullptr, std::vector<MediaSpan> media = {}) {
     const auto state = std::make_shared<std::pair<Transcript, std::promise<Transcript>>>();
     std::future<Transcript> reply = state->second.get_future();
-    const Request request{.prompt = {prompt}, .max_tokens = max_tokens, .sampling = {.temperature = 0}};
+    const Request request{.prompt = {prompt},
+                          .max_tokens = max_tokens,
+                          .sampling = {.temperature = 0},
+                          .media = std::move(media)};
     const RequestId submitted = engine.submit(request, [state](const Output& output) {
       state->first.add(output);
       if (output.finish != Finish::kNone) state->second.set_value(state->first);
@@ -220,6 +255,33 @@ TEST_P(EngineTest, ManyThreadsSubmitAndCancel) {
   };
   std::vector<std::jthread> threads;
   for (const TokenId first : {0, 100, 200, 300}) threads.emplace_back(work, first);
+}
+
+TEST_P(EngineTest, ADecodeThatBlocksDelaysNobodyAndIsStoppedByCancellingOrShuttingDown) {
+  auto engine = start();
+  std::array<std::promise<void>, 2> begun;
+  std::array<std::promise<void>, 2> stopped;
+  std::array<RequestId, 2> ids{};
+  std::array<std::future<Transcript>, 2> blocked;
+  for (const int i : {0, 1}) {
+    MediaSpan span = grey_picture(0, 1, 1, i);
+    span.decode = [&, i](const std::stop_token& stop) -> MediaPixels {
+      begun[i].set_value();
+      while (!stop.stop_requested()) std::this_thread::sleep_for(std::chrono::milliseconds(1));
+      stopped[i].set_value();
+      throw InvalidRequest("It was stopped.");
+    };
+    blocked[i] = submit(*engine, kPadToken, 5, &ids[i], {span});
+    begun[i].get_future().wait();
+  }
+  const Transcript other = submit(*engine, kPadToken, 5, nullptr, {grey_picture(0, 1, 1, 2)}).get();
+  EXPECT_EQ(other.finish, Finish::kLength);
+  EXPECT_EQ(other.savings.encoded_media, 1);
+  engine->cancel(ids[0]);
+  stopped[0].get_future().wait();
+  EXPECT_EQ(blocked[0].get().finish, Finish::kCancelled);
+  engine.reset();
+  EXPECT_THAT(blocked[1].get().detail, HasSubstr("shutting down"));
 }
 
 TEST_P(EngineTest, AHandlerCanCancelItsOwnRequestWithinAStep) {

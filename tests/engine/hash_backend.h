@@ -6,6 +6,7 @@
 
 #include <algorithm>
 #include <array>
+#include <cstring>
 #include <deque>
 #include <map>
 #include <numeric>
@@ -14,7 +15,7 @@
 
 #include "backend/backend.h"
 #include "backend/step_rules.h"
-#include "engine/request.h"
+#include "tests/engine/hash_vision.h"
 
 namespace qwick {
 
@@ -27,12 +28,20 @@ struct HashState {
   uint64_t hash = 0;
   TokenId last = 0;
   bool is_finite = true;
+  uint64_t last_extra = 0;
 
-  HashState then(TokenId token) const {
-    return {random_bits(hash, token), token, is_finite && token != kPoison};
+  // `extra` is from row_extra.
+  HashState then(TokenId token, uint64_t extra = 0) const {
+    return {random_bits(hash + extra, token), token, is_finite && token != kPoison, extra};
   }
   bool operator==(const HashState&) const = default;
 };
+
+// What a row brings besides its token; 0 for plain text.
+inline uint64_t row_extra(const RopeShift& shift, uint64_t embedding) {
+  for (const int32_t axis : shift.axes) embedding = embedding * 1000003 + axis;
+  return embedding;
+}
 
 // Depends on everything that a real model's result would. Most tokens follow from the last one alone, so
 // replies repeat themselves, unless the temperature is above 1. Only a reply with penalties draws poison.
@@ -59,6 +68,7 @@ class HashBackend : public Backend {
   BackendTraits own_traits{"a hash", 1, 64, 4, false};
   DeviceMemory own_memory{size_t{8} << 30, size_t{8} << 30};
   std::function<void(const StepPlan&)> on_step;
+  std::function<void(int)> on_vision_work;
   // Whether the MTP layer's guess of the token after this context is to be wrong.
   std::function<bool(const HashState&, int depth)> guesses_wrongly = [](const HashState& state, int) {
     return (state.hash >> 20) % 4 == 0;
@@ -79,6 +89,13 @@ class HashBackend : public Backend {
   }
   size_t activation_bytes(Precision precision) const override {
     return precision == Precision::kFull ? 4 : 2;
+  }
+
+  size_t vision_bytes(const VisionShape& shape, int max_patches) const override {
+    return size_t{12} * shape.width * max_patches;
+  }
+  std::unique_ptr<VisionBackend> open_vision(const VisionShape&, int) override {
+    return std::make_unique<HashVision>(on_vision_work);
   }
 
   void configure(const ModelConfig& config, const StepLimits& limits) override {
@@ -208,6 +225,7 @@ class HashBackend : public Backend {
     std::vector<int32_t> pages;
     TokenCounts counts;
     bool has_history = false;
+    std::optional<uint64_t> reply_extra;
   };
   struct Key {
     HashState state;
@@ -235,6 +253,22 @@ class HashBackend : public Backend {
     require(std::transform_reduce(plan_.logit_rows.begin(), plan_.logit_rows.end(), 0, std::plus(),
                                   std::mem_fn(&LogitRow::num_biases)) == std::ssize(plan_.biases),
             "no two rows share a bias");
+    require(limits_.has_vision || (plan_.rope_shifts.empty() && plan_.embedded_rows.empty()),
+            "pictures need vision");
+    require(plan_.rope_shifts.empty() || plan_.rope_shifts.size() == plan_.tokens.size(),
+            "all rows have shifts, or none");
+    require(std::ranges::is_sorted(plan_.embedded_rows) &&
+                plan_.embeddings.size() == plan_.embedded_rows.size() * kEmbeddingWidth,
+            "embeddings are whole and in order");
+  }
+
+  uint64_t extra_of(int row) const {
+    uint64_t embedding = 0;
+    if (const auto found = std::ranges::equal_range(plan_.embedded_rows, row)) {
+      const auto index = found.begin() - plan_.embedded_rows.begin();
+      std::memcpy(&embedding, &plan_.embeddings[index * kEmbeddingWidth], sizeof(embedding));
+    }
+    return row_extra(plan_.rope_shifts.empty() ? RopeShift() : plan_.rope_shifts[row], embedding);
   }
 
   void make(const Transfer& transfer) {
@@ -289,7 +323,8 @@ class HashBackend : public Backend {
     HashState state;
     for (int position = 0; position < length; ++position) {
       const Key& key = key_at(slot, position);
-      require(key.state.hash == state.then(key.state.last).hash, "keys are of the sequence's own prefix");
+      require(key.state.hash == state.then(key.state.last, key.state.last_extra).hash,
+              "keys are of the sequence's own prefix");
       require(key.is_drafted == (position >= length - num_drafted), "the MTP layer's keys are current");
       state = key.state;
     }
@@ -299,6 +334,7 @@ class HashBackend : public Backend {
   void run(const StepSequence& sequence) {
     Slot& slot = slots_.at(sequence.slot);
     SlotCursor& cursor = slot.state.cursor;
+    if (sequence.start_length != kContinue) slot.reply_extra.reset();
     const ResolvedSequence& resolved = resolved_.emplace_back(resolve(sequence, slot.state));
     require(resolved.position + resolved.num_rows <= sequence.max_length &&
                 sequence.max_length <=
@@ -318,7 +354,11 @@ class HashBackend : public Backend {
       const TokenId token = cursor.resolve(plan_.tokens.at(row));
       require(token >= 0 && token < vocab_size_, "tokens are in the vocabulary");
       if (const int count = resolved.drafts_through(row); count > 0) cursor.drafts[count - 1] = token;
-      state = state.then(token);
+      if (sequence.num_drafts > 0 || plan_.draft_depth >= 0) {
+        require(slot.reply_extra.value_or(extra_of(row)) == extra_of(row), "a reply's rows have one shift");
+        slot.reply_extra = extra_of(row);
+      }
+      state = state.then(token, extra_of(row));
       if (faults) state.is_finite = false;
       const auto writer = written_pages_.emplace(slot.pages[position / kPageTokens], sequence.slot).first;
       require(writer->second == sequence.slot, "a page has one writer");

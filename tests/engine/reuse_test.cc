@@ -295,7 +295,9 @@ TEST(ExplainMiss, NamesTheCause) {
   Dice dice(1);
   Request request = raw(random_tokens(dice, 500));
   request.boundaries = {{100}, {200}, {300}};
-  const auto explain = [&] { return explain_miss(request, cache.look_up(request.prompt), cache); };
+  const auto explain = [&] {
+    return explain_miss(request, request.prompt, cache.look_up(request.prompt), cache);
+  };
   const auto serve = [&](const Tokens& tokens) {
     Lease lease = cache.open(tokens, cache.look_up(tokens), 500, true);
     cache.close(lease, tokens);
@@ -312,7 +314,7 @@ TEST(ExplainMiss, NamesTheCause) {
 }
 
 MemoryPlan drafting_plan(const Speculation& speculation, bool has_mtp_layer = true) {
-  MemoryPlan plan = caching_plan();
+  MemoryPlan plan = caching_plan(24, 100);
   plan.limits.has_mtp_layer = has_mtp_layer;
   plan.speculation = speculation;
   return plan;

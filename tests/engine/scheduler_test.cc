@@ -11,6 +11,8 @@ Request plain(int prompt_size, int max_tokens) {
           .ignore_eos = true};
 }
 
+constexpr int kLargestSide = 9;
+
 MemoryPlan random_plan(Dice& dice) {
   const int max_sequences = dice.between(1, 8);
   StepLimits limits{.num_slots = max_sequences + dice.between(0, dice.one_in(4) ? 40 : 4),
@@ -31,7 +33,37 @@ MemoryPlan random_plan(Dice& dice) {
     cache.num_host_slots = dice.between(0, 4);
     cache.num_host_pages = dice.between(0, 40);
   }
-  return {limits, max_sequences, cache, speculation};
+  MemoryPlan plan{limits, max_sequences, cache, speculation};
+  if (dice.one_in(2)) add_tower(plan, kLargestSide * kLargestSide, dice.between(1, 4));
+  if (dice.one_in(2)) plan.max_pause_seconds = dice.between(2, 60);
+  return plan;
+}
+
+// Keeps most of the pictures of the request that it builds on, and adds some after them. Few are different,
+// so that they are often shared. Returns whether one cannot be decoded.
+bool add_pictures(Dice& dice, std::span<const MediaSpan> past, Request& request) {
+  const int size = static_cast<int>(request.prompt.size());
+  bool has_bad_one = false;
+  const auto add = [&](int position, int rows, int columns, int level) {
+    if (position + rows * columns > size) return;
+    MediaSpan& span = request.media.emplace_back(grey_picture(position, rows, columns, level));
+    std::fill_n(&request.prompt[position], span.num_tokens(), kPadToken);
+    if (!dice.one_in(40)) return;
+    span.decode = [](const std::stop_token&) -> MediaPixels { throw InvalidRequest("It is corrupt."); };
+    has_bad_one = true;
+  };
+  for (const MediaSpan& span : past) {
+    add(span.position, span.rows, span.columns, dice.one_in(20) ? dice.between(0, 3) : span.digest[0]);
+  }
+  const std::array sides = {1, 3, kLargestSide};
+  while (dice.one_in(2)) {
+    const int first = request.media.empty() ? 0 : request.media.back().end();
+    const int position = dice.one_in(4) ? first : dice.between(first, size);
+    const int rows = sides[dice.between(0, 2)];
+    const int columns = sides[dice.between(0, 2)];
+    add(position, rows, columns, dice.between(0, 3));
+  }
+  return has_bad_one;
 }
 
 Request random_request(Dice& dice, const std::vector<TokenId>& past, int max_length) {
@@ -51,25 +83,31 @@ Request random_request(Dice& dice, const std::vector<TokenId>& past, int max_len
 }
 
 // Each request builds on a recent one and its reply so far. Some are cancelled.
-std::vector<Request> serve_random_mix(Dice& dice, Rig& rig) {
+std::vector<Request> serve_random_mix(Dice& dice, Rig& rig, std::set<RequestId>& with_bad_pictures) {
   std::vector<Request> requests;
   const int pause = dice.one_in(2) ? 3 : 60;
   while ((requests.size() < 25 || !rig.scheduler.is_idle()) && !testing::Test::HasFailure()) {
     const int size = static_cast<int>(requests.size());
     if (size < 25 && dice.one_in(pause)) {
       std::vector<TokenId> past;
+      std::vector<MediaSpan> past_media;
       if (size > 0 && !dice.one_in(5)) {
         const int id = dice.between(std::max(size - 5, 0), size - 1);
         past = requests[id].prompt;
+        past_media = requests[id].media;
         past.insert(past.end(), rig.replies[id][0].tokens.begin(), rig.replies[id][0].tokens.end());
       }
-      rig.add(requests.emplace_back(random_request(dice, past, rig.plan.limits.max_length)));
+      Request& request = requests.emplace_back(random_request(dice, past, rig.plan.limits.max_length));
+      if (rig.plan.limits.has_vision && add_pictures(dice, past_media, request))
+        with_bad_pictures.insert(size);
+      rig.add(request);
     } else if (size > 0 && dice.one_in(60)) {
       const RequestId id = dice.between(std::max(size - 8, 0), size - 1);
       const int choice = dice.between(0, requests[id].num_choices - 1);
       rig.scheduler.cancel(id, dice.one_in(2) ? std::optional(choice) : std::nullopt);
       EXPECT_NE(rig.replies[id][choice].finish, Finish::kNone);
     } else if (!rig.scheduler.is_idle()) {
+      rig.decodes_a_turn = dice.one_in(3) ? dice.between(1, 5) : 0;
       rig.step();
     }
   }
@@ -86,7 +124,8 @@ TEST_P(SchedulerTest, EveryReplyInARandomMixIsThePlainColdOneAndNothingLeaks) {
     SCOPED_TRACE(seed);
     Dice dice(seed);
     Rig rig(random_plan(dice), GetParam());
-    const std::vector<Request> requests = serve_random_mix(dice, rig);
+    std::set<RequestId> with_bad_pictures;
+    const std::vector<Request> requests = serve_random_mix(dice, rig, with_bad_pictures);
     ASSERT_FALSE(HasFailure());
     rig.finish();
     rig.check_for_leaks();
@@ -96,7 +135,8 @@ TEST_P(SchedulerTest, EveryReplyInARandomMixIsThePlainColdOneAndNothingLeaks) {
         const Transcript& reply = rig.replies[id][choice];
         Transcript expected = served_alone(requests[id], choice, rig.plan.limits.max_length);
         ++num_finishes[reply.finish];
-        if (reply.finish == Finish::kCancelled) {
+        if (reply.finish == Finish::kCancelled ||
+            (reply.finish == Finish::kBadMedia && with_bad_pictures.contains(id))) {
           ASSERT_LE(reply.tokens.size(), expected.tokens.size());
           expected.tokens.resize(reply.tokens.size());
         } else {
@@ -107,6 +147,13 @@ TEST_P(SchedulerTest, EveryReplyInARandomMixIsThePlainColdOneAndNothingLeaks) {
         ASSERT_EQ(reply.tokens, expected.tokens);
         num_events[rig.plan.cache.slot_bytes > 0 ? "hits with state" : "hits with none"] +=
             std::min(reply.savings.cached_tokens, 1);
+        num_events["pictures encoded"] += reply.savings.encoded_media;
+        for (const MediaSpan& span : requests[id].media) {
+          const int resumed = reply.savings.cached_tokens;
+          if (resumed > span.position)
+            ++num_events[resumed < span.end() ? "hits inside a picture" : "hits after a picture"];
+          num_events["drafts after a picture"] += reply.savings.accepted_drafts;
+        }
         const std::string source = rig.plan.limits.has_mtp_layer ? "guesses" : "copies";
         num_events["accepted " + source] += reply.savings.accepted_drafts;
         num_events["rejected " + source] += reply.savings.rejected_drafts;
@@ -117,9 +164,10 @@ TEST_P(SchedulerTest, EveryReplyInARandomMixIsThePlainColdOneAndNothingLeaks) {
       return std::ranges::count_if(plan.history_resets, &HistoryReset::num_output_tokens);
     });
   }
-  for (const auto& [event, count] : num_events) EXPECT_GT(count, 100) << event;
-  for (const Finish finish :
-       {Finish::kEndToken, Finish::kStopToken, Finish::kLength, Finish::kCancelled, Finish::kError}) {
+  for (const auto& [event, count] : num_events)
+    EXPECT_GT(count, event == "hits inside a picture" ? 20 : 100) << event;
+  for (const Finish finish : {Finish::kEndToken, Finish::kStopToken, Finish::kLength, Finish::kCancelled,
+                              Finish::kError, Finish::kBadMedia}) {
     EXPECT_GT(num_finishes[finish], 20);
   }
 }
