@@ -12,6 +12,7 @@
 #include "model/decoder.h"
 #include "tests/backend/planner.h"
 #include "tests/parity/routed_backend.h"
+#include "tests/parity/seen_media.h"
 
 namespace qwick::checks {
 namespace {
@@ -58,6 +59,15 @@ StepPlan plan_step(const Json& step, Planner& planner) {
   return plan;
 }
 
+void add_media(const Json& step, const Planner& planner, const SeenMedia& media, StepPlan& plan) {
+  for (const Json& entry : step.at("turns")) {
+    const Turn turn = read_turn(entry);
+    const int first = planner.length(turn.slot) +
+                      (turn.draft_depth >= 0 ? turn.draft_depth : turn.num_rejected - turn.num_rows);
+    for (int i = 0; i < turn.num_rows; ++i) media.add_row(first + i, plan);
+  }
+}
+
 // A head in two parts gets no FP8 copy, so the drafts use it as it is.
 StoredMatrix in_two_parts(const StoredMatrix& head) {
   const StoredRows& rows = head.parts.front();
@@ -86,6 +96,11 @@ void run(const std::filesystem::path& work) {
   std::ofstream score_log = create(work / "scores.f32");
   std::unique_ptr<Backend> backend =
       open_backend({script.at("device") == "cuda" ? Device::kCuda : Device::kCpu});
+  std::optional<SeenMedia> media;
+  if (script.contains("media")) {
+    if (checkpoint.vision() == nullptr) throw Error("it cannot see, since {}", checkpoint.why_no_vision());
+    media.emplace(script, *checkpoint.vision(), *backend);
+  }
   if (const Json& choices = script.at("expert_choices"); !choices.empty()) {
     backend = std::make_unique<RoutedBackend>(std::move(backend), choices.get<std::vector<int>>(), score_log);
   }
@@ -94,13 +109,15 @@ void run(const std::filesystem::path& work) {
                           .max_logit_rows = script.at("max_logit_rows"),
                           .num_slots = script.at("num_slots"),
                           .max_length = script.at("max_length"),
-                          .has_mtp_layer = script.value("has_mtp_layer", false)};
+                          .has_mtp_layer = script.value("has_mtp_layer", false),
+                          .has_vision = media.has_value()};
   const int num_pages = (limits.num_slots + 1) * ceil_div(limits.max_length, kPageTokens);
   Decoder decoder(*backend, config, tensors, limits, num_pages);
   decoder.poison_caches();
   Planner planner(limits.num_slots, num_pages, limits.max_length);
   for (const Json& step : script.at("steps")) {
-    const StepPlan plan = plan_step(step, planner);
+    StepPlan plan = plan_step(step, planner);
+    if (media) add_media(step, planner, *media, plan);
     decoder.forward(plan);
     if (!plan.logit_rows.empty()) {
       const std::vector<float> logits = backend->read(decoder.logits(), plan.logit_rows.size());

@@ -52,6 +52,7 @@ def main(argv: list[str]) -> int:
     )
     from parity_drafts import DraftComparison
     from parity_modes import make_workload
+    from parity_pictures import PictureComparison, add_random_tower, has_tower
     from parity_weights import (
         has_mtp_layer,
         read_config,
@@ -65,6 +66,8 @@ def main(argv: list[str]) -> int:
         config = read_config(folder)
         if num_layers := arguments.layers or (arguments.random_weights and RANDOM_LAYERS):
             config = with_first_layers(config, num_layers)
+        if arguments.random_weights and "vision_config" in config:
+            config["vision_config"]["depth"] = num_layers
         check_memory(config, arguments.device)
         weights = "random" if arguments.random_weights else "its own"
         num_layers = text_part(config)["num_hidden_layers"]
@@ -74,10 +77,14 @@ def main(argv: list[str]) -> int:
                 folder = Path(work) / "model"
                 with_mtp = bool(text_part(config).get("mtp_num_hidden_layers"))
                 write_random_checkpoint(config, folder, reference_device(arguments.device), with_mtp=with_mtp)
+                if "vision_config" in config:
+                    add_random_tower(config, folder, reference_device(arguments.device))
             workload = make_workload(arguments.context)
             findings = Comparison(folder, config, arguments.device, workload, Path(work)).findings()
             if has_mtp_layer(folder):
                 findings += DraftComparison(folder, config, arguments.device, Path(work)).findings()
+            if has_tower(folder):
+                findings += PictureComparison(folder, config, arguments.device, Path(work)).findings()
     except (ParityError, OSError) as error:
         print(f"parity: {error}", file=sys.stderr)
         return 2

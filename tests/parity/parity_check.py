@@ -79,7 +79,7 @@ def choose_tokens(folder: Path, config: Config, count: int) -> torch.Tensor:
     return ids[torch.arange(count) % len(ids)]
 
 
-def _read_floats(path: Path) -> torch.Tensor:
+def read_floats(path: Path) -> torch.Tensor:
     return torch.from_file(str(path), size=path.stat().st_size // 4, dtype=torch.float32)
 
 
@@ -100,8 +100,8 @@ def run_qwick(
     work = Path(tempfile.mkdtemp(dir=work))
     (work / "script.json").write_text(json.dumps(script | settings))
     _run_driver("run", str(work))
-    logits = _read_floats(work / "logits.f32").view(-1, text_part(config)["vocab_size"])
-    return logits, _read_floats(work / "scores.f32")
+    logits = read_floats(work / "logits.f32").view(-1, text_part(config)["vocab_size"])
+    return logits, read_floats(work / "scores.f32")
 
 
 @dataclass(frozen=True)
@@ -162,8 +162,15 @@ class Comparison:
         self._run_references(folder, config, device)
         self._run_qwick(folder, config, device, work)
 
+    def open_reference(self, folder: Path, config: Config, device: str) -> Reference:
+        return Reference(folder, config, reference_device(device))
+
+    def _settings(self) -> dict[str, Any]:
+        """More of them for the driver."""
+        return {}
+
     def _run_references(self, folder: Path, config: Config, device: str) -> None:
-        reference = Reference(folder, config, reference_device(device))
+        reference = self.open_reference(folder, config, device)
         sequences = self.workload.sequences
         self.exact = reference.run(self.tokens, sequences)
         reference.narrow_to_bf16()
@@ -198,6 +205,7 @@ class Comparison:
             steps,
             max_length=max(sequence.length for sequence in self.workload.sequences),
             expert_choices=torch.cat(choices).tolist() if self._is_routed else [],
+            **self._settings(),
         )
 
     def _compared(self, steps: list[Step]) -> list[int]:

@@ -96,7 +96,8 @@ class DraftComparison:
         guesses = self.tokens[self.starts[:, None] + depths + 1] + is_wrong
         self._guesses = guesses % text_part(config)["vocab_size"]
 
-        self._run_references(folder, config, device, has_true_head)
+        self._has_true_head = has_true_head
+        self._run_references(folder, config, device)
         self._steps: list[dict[str, Any]] = []
         self._choices: list[torch.Tensor] = []
         # For each logit row that is compared: its index, and its place in the reference's logits.
@@ -114,19 +115,30 @@ class DraftComparison:
             expert_choices=torch.cat(self._choices).tolist() if is_routed else [],
             has_mtp_layer=True,
             drafts_with_true_head=has_true_head,
+            **self._settings(),
         )
 
     def draft(self, mtp: MtpReference, hidden: torch.Tensor, *options: Any) -> Outputs:
         return mtp.run(self.tokens, hidden, self.starts, self._guesses[:, :-1], *options)
 
-    def _run_references(self, folder: Path, config: Config, device: str, has_true_head: bool) -> None:
-        reference = Reference(folder, config, reference_device(device))
+    def open_reference(self, folder: Path, config: Config, device: str) -> Reference:
+        return Reference(folder, config, reference_device(device))
+
+    def open_mtp(self, folder: Path, config: Config, device: str) -> MtpReference:
+        return MtpReference(folder, config, reference_device(device), self._has_true_head)
+
+    def _settings(self) -> dict[str, Any]:
+        """More of them for the driver."""
+        return {}
+
+    def _run_references(self, folder: Path, config: Config, device: str) -> None:
+        reference = self.open_reference(folder, config, device)
         rounds_to_fp8 = reference.has_fp8 and device == "cuda"
         self.main = reference.run(self.tokens, self.sequences)
         reference.narrow_to_bf16()
         self._narrow_main = reference.run(self.tokens, self.sequences, self.main.experts, rounds_to_fp8)
         del reference
-        mtp = MtpReference(folder, config, reference_device(device), has_true_head)
+        mtp = self.open_mtp(folder, config, device)
         self.exact = self.draft(mtp, self.main.hidden)
         mtp.narrow_to_bf16()
         self.narrow = self.draft(mtp, self._narrow_main.hidden, self.exact.experts, rounds_to_fp8)

@@ -79,6 +79,22 @@ def one_long_sequence(context: int, num_decoded: int) -> Workload:
     )
 
 
+def split_everywhere(length: int) -> Workload:
+    """One sequence whole, in chunks, and in two slots that share steps at different positions."""
+    sequence = Sequence(0, length, length)
+    ends = [end for end in accumulate(ODD_CHUNKS * (length // sum(ODD_CHUNKS) + 1)) if end < length]
+    counts = [end - first for first, end in pairwise([0, *ends, length])]
+    lanes = zip(_turns(0, sequence, counts[::-1]), _turns(1, sequence, counts), strict=True)
+    return Workload(
+        [sequence],
+        {
+            "whole media": _alone(_turns(0, sequence, [length])),
+            "chunked media": _alone(_turns(1, sequence, counts)),
+            "batched media": [list(turns) for turns in lanes],
+        },
+    )
+
+
 def make_workload(context: int) -> Workload:
     """The modes, with `context` tokens before the compared ones in the last."""
     first = Sequence(0, SHORT_LENGTH, SHORT_LENGTH)

@@ -134,8 +134,13 @@ class _FilledModel:
 class Reference(_FilledModel):
     """The layers of a checkpoint that `config` has."""
 
-    def __init__(self, folder: Path, config: Config, device: str) -> None:
-        super().__init__(folder, empty_model(config, device), device)
+    def __init__(self, folder: Path, config: Config, device: str, visual: Any = None) -> None:
+        model = empty_model(config, device)
+        model.visual = visual
+        super().__init__(folder, model, device)
+
+    def _inputs(self, ids: torch.Tensor) -> dict[str, Any]:
+        return {"input_ids": ids}
 
     def run(
         self,
@@ -148,8 +153,8 @@ class Reference(_FilledModel):
         parts = []
         for sequence in sequences:
             own_experts = None if experts is None else experts[sequence.start :]
-            ids = tokens[None, sequence.rows].to(self._device)
-            hidden, scores, chosen = self._forward(sequence.length, own_experts, rounds_to_fp8, input_ids=ids)
+            inputs = self._inputs(tokens[None, sequence.rows].to(self._device))
+            hidden, scores, chosen = self._forward(sequence.length, own_experts, rounds_to_fp8, **inputs)
             parts.append((hidden[-sequence.num_compared :], scores, chosen))
         hidden, scores, chosen = (torch.cat(tensors) for tensors in zip(*parts, strict=True))
         # qwick's logits are FP32, so rounding them here would only widen the tolerance.
@@ -171,10 +176,14 @@ class MtpReference(_FilledModel):
         is_shared = stored_name.endswith(("embed_tokens.weight", "lm_head.weight"))
         return super()._name_of(stored_name) if is_shared else ""
 
+    def _embed(self, tokens: torch.Tensor) -> torch.Tensor:
+        embedded: torch.Tensor = self.model.model.embed_tokens(tokens)
+        return embedded
+
     def join(self, tokens: torch.Tensor, previous: torch.Tensor) -> torch.Tensor:
         """The layer's input, from each token and the hidden state before it."""
         parts = self.model.model
-        embedded = parts.pre_fc_norm_embedding(parts.embed_tokens(tokens.to(self._device)))
+        embedded = parts.pre_fc_norm_embedding(self._embed(tokens.to(self._device)))
         joined: torch.Tensor = parts.fc(torch.cat([embedded, parts.pre_fc_norm_hidden(previous)], 1))
         return joined
 

@@ -85,7 +85,7 @@ def as_fp8_copy(matrix: torch.Tensor) -> torch.Tensor:
     return (matrix * scales.reciprocal()).to(FP8).float() * scales
 
 
-def _files_by_tensor(folder: Path) -> dict[str, Any]:
+def files_by_tensor(folder: Path) -> dict[str, Any]:
     index = folder / INDEX_FILE
     names = (
         set(json.loads(index.read_text())["weight_map"].values()) if index.exists() else {"model.safetensors"}
@@ -95,14 +95,14 @@ def _files_by_tensor(folder: Path) -> dict[str, Any]:
 
 
 def has_mtp_layer(folder: Path) -> bool:
-    return "mtp.fc.weight" in _files_by_tensor(folder)
+    return "mtp.fc.weight" in files_by_tensor(folder)
 
 
 def read_tensors(
     folder: Path, device: str, is_wanted: Callable[[str], bool]
 ) -> Iterator[tuple[str, torch.Tensor, bool]]:
     """Each wanted tensor's name, its values with any scales applied, and whether the file has it in FP8."""
-    holders = _files_by_tensor(folder)
+    holders = files_by_tensor(folder)
     for name in filter(is_wanted, holders):
         values = holders[name].get_tensor(name).to(device).float()
         is_fp8 = name + SCALE_SUFFIX in holders

@@ -113,7 +113,7 @@ def test_command_keeps_the_first_layers_of_real_weights(capsys):
     assert parity.main([str(TINY), "--device", DEVICE, "--layers", "5", "--context", "70"]) == 0
     printed = capsys.readouterr().out
     assert "5 layers, its own weights" in printed
-    assert printed.count("  ok  ") == 9
+    assert printed.count("  ok  ") == 14
 
 
 def test_command_draws_weights_from_a_config(work, capsys):
