@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 BACK_ENDS = ("backend/cpu/", "backend/cuda/")
+KERNELS = (*BACK_ENDS, "media/filter_kernels.cc")
 INCLUDE = re.compile(r'\s*#\s*include\s*([<"])([^>"]+)')
 DEVICE_HEADER = re.compile(
     r"hwy/|\w*intrin\.h|arm_(neon|sve)|cuda|cublas|cudnn|cub/|cute/|cutlass/|thrust/|flashinfer/"
@@ -16,7 +17,7 @@ DEVICE_HEADER = re.compile(
 def fault(folders: list[str], source: str, header: str, is_quoted: bool) -> str | None:
     own, other = source.split("/")[0], header.split("/")[0]
     if DEVICE_HEADER.match(header):
-        return None if source.startswith(BACK_ENDS) else "only a back end may use SIMD or CUDA"
+        return None if source.startswith(KERNELS) else "only kernels may use SIMD or CUDA"
     if ".." in header or (is_quoted and other not in folders):
         return "name it by its path in src/"
     if other in folders[folders.index(own) + 1 :]:

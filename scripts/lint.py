@@ -51,7 +51,7 @@ def aarch64(build: Path) -> Commands:
         return []
     commands = []
     for name, entry in compile_commands(build).items():
-        if name.startswith(("src/backend/cpu/", "src/base/")):
+        if name.startswith(("src/backend/cpu/", "src/base/", "src/media/filter")):
             words = shlex.split(entry["command"])[1:]
             words[words.index("-o") + 1] = os.devnull
             baseline = "-DHWY_BASELINE_TARGETS="

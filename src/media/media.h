@@ -45,13 +45,17 @@ struct MediaRequest {
   std::atomic<size_t> video_bytes = 0;
 };
 
-class MemoryGate;
+class Hasher;
+class Picture;
+class Sources;
+struct MediaGates;
 
 // Any thread may use it. A reference is a data URL, an http(s) URL, a file URL or a file's path.
 class MediaLoader {
  public:
   // Throws Error if the allowed folder is none, or an allowed domain is no host's name.
-  MediaLoader(MediaAccess access, const MediaSizes& sizes);
+  // One file is decoded on up to `num_threads`: by default half the cores, which leaves the rest to replies.
+  MediaLoader(const MediaAccess& access, const MediaSizes& sizes, int num_threads = 0);
 
   Media open_picture(std::string_view reference, const MediaOptions& options, MediaRequest& request) const;
   // Also takes a list of frames in one URL: "data:video/jpeg;base64,FIRST,SECOND".
@@ -61,9 +65,14 @@ class MediaLoader {
                     MediaRequest& request) const;
 
  private:
-  MediaAccess access_;
+  // Adds the file's digest to `hasher`.
+  std::shared_ptr<const Picture> read_picture(std::string_view reference, MediaRequest& request,
+                                              Hasher& hasher) const;
+
+  MediaTimeouts timeouts_;
   MediaSizes sizes_;
-  std::shared_ptr<MemoryGate> gate_;
+  std::shared_ptr<const Sources> sources_;
+  std::shared_ptr<MediaGates> gates_;
 };
 
 }  // namespace qwick

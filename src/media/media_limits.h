@@ -18,10 +18,15 @@ constexpr int64_t kMaxPictureSide = 65'535;
 constexpr int64_t kMaxPicturePixels = 210'000'000;  // the largest phone cameras take 200 million
 constexpr int64_t kMaxFramePixels = 40'000'000;     // 8K video has 35 million
 constexpr size_t kMaxVideoFrames = 2'000'000;       // in the file, before sampling
+constexpr size_t kMaxListedFrames = 10'000;
+constexpr int kMaxSampledFrames = 768;
+constexpr int kMaxJpegScans = 100;  // progressive files have about ten, and each is a pass over all pixels
 // Pictures wait their turn once those being decoded may take this much. A larger one is decoded alone.
 constexpr size_t kDecodingBytes = 2'000'000'000;
-constexpr size_t kFfmpegBytes = 4'000'000'000;
+constexpr size_t kFfmpegBytes = 4'000'000'000;  // for each run
+constexpr size_t kMaxFfmpegRuns = 4;
 
+constexpr size_t kMaxReferenceBytes = 32'768;  // of any but a data URL
 constexpr int kMaxRedirects = 10;
 
 struct MediaTimeouts {

@@ -1,0 +1,31 @@
+#pragma once
+
+#include <string>
+
+#include "media/gate.h"
+#include "media/picture_file.h"
+
+namespace qwick {
+
+// A picture's file, held in memory. Throws InvalidRequest if it is bad.
+class Picture {
+ public:
+  // Reads only the header.
+  explicit Picture(std::string bytes);
+  Picture(const Picture&) = delete;
+
+  PixelSize upright_size() const { return file_.layout.upright(); }
+
+  // `out` is [height, width, RGB], and is the same for any number of threads.
+  void decode(PixelSize target, std::span<uint8_t> out, MediaGates& gates, const std::stop_token& stop) const;
+
+ private:
+  std::string bytes_;
+  PictureFile file_;
+};
+
+// Calls task(0) on this thread and the others each on its own, and throws what the first to fail, by number,
+// threw.
+void run_in_parallel(int count, const std::function<void(int)>& task);
+
+}  // namespace qwick
