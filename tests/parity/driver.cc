@@ -1,14 +1,17 @@
 // qwick's side of the parity check, which parity.py runs:
 //   parity_driver find MODEL weights|config   prints the model's folder
 //   parity_driver run WORK_FOLDER             runs script.json there, and writes logits.f32 and scores.f32
+//   parity_driver serve WORK_FOLDER           gives request.json there to an engine, and prints its results
 
 #include <fstream>
+#include <future>
 #include <nlohmann/json.hpp>
 
 #include "backend/device.h"
 #include "base/json.h"
 #include "checkpoint/checkpoint.h"
 #include "checkpoint/find_model.h"
+#include "engine/engine.h"
 #include "model/decoder.h"
 #include "tests/backend/planner.h"
 #include "tests/parity/routed_backend.h"
@@ -130,6 +133,52 @@ void run(const std::filesystem::path& work) {
   score_log.close();
 }
 
+// The likeliest tokens after each token of the prompt and of a greedy reply, with MTP drafts.
+void serve(const std::filesystem::path& work) {
+  const Json script = Json::parse(std::ifstream(work / "request.json"));
+  const Checkpoint checkpoint(script.at("model").get<std::string>());
+  Request request{.prompt = script.at("prompt"),
+                  .max_tokens = script.at("max_tokens").get<int>(),
+                  .sampling = {.temperature = 0},
+                  .num_top_logprobs = kMaxTopLogprobs,
+                  .num_top_prompt_logprobs = kMaxTopLogprobs};
+  for (const Json& medium : script.at("media")) {
+    const MediumFile file(medium);
+    for (size_t group = 0; group < file.groups.size(); ++group) {
+      request.media.push_back(
+          {file.positions[group],
+           file.rows,
+           file.columns,
+           {static_cast<uint8_t>(request.media.size())},
+           [file, group](const std::stop_token&) { return MediaPixels{file.groups[group]}; }});
+    }
+  }
+
+  Json results;
+  std::promise<std::string> failure;
+  const auto add = [&](const TokenResult& result) {
+    results["tokens"].push_back(result.token);
+    results["top_tokens"].push_back(result.top_tokens);
+    results["top_logprobs"].push_back(result.top_logprobs);
+  };
+  const auto backend = open_backend({script.at("device") == "cuda" ? Device::kCuda : Device::kCpu});
+  const EngineOptions options{.max_num_seqs = 2,
+                              .max_num_batched_tokens = 64,
+                              .kv_cache_memory_bytes = size_t{256} << 20,
+                              .speculation = Speculation{DraftMethod::kMtp, 3},
+                              .max_picture_tokens = 128};
+  Engine engine(
+      *backend, checkpoint.config(), checkpoint.tensors(), [] { return Vocabulary{}; }, options, {},
+      checkpoint.vision());
+  engine.submit(std::move(request), [&](const Output& output) {
+    std::ranges::for_each(output.prompt_logprobs, add);
+    if (output.token) add(*output.token);
+    if (output.finish != Finish::kNone) failure.set_value(output.detail);
+  });
+  if (const std::string detail = failure.get_future().get(); !detail.empty()) throw Error("{}", detail);
+  fmt::print("{}\n", results.dump());
+}
+
 }  // namespace
 }  // namespace qwick::checks
 
@@ -140,6 +189,8 @@ int main(int argc, char** argv) {
       qwick::checks::find(arguments[1], arguments[2] == "weights");
     } else if (arguments.size() == 2 && arguments[0] == "run") {
       qwick::checks::run(arguments[1]);
+    } else if (arguments.size() == 2 && arguments[0] == "serve") {
+      qwick::checks::serve(arguments[1]);
     } else {
       throw qwick::Error("parity_driver is run by tests/parity/parity.py");
     }

@@ -30,7 +30,7 @@ class HubUnavailable(ParityError):
     pass
 
 
-def _run_driver(*arguments: str) -> str:
+def run_driver(*arguments: str) -> str:
     """The driver's progress and errors go straight to stderr."""
     driver = ROOT / os.environ.get("QWICK_BUILD", "build") / "parity_driver"
     if not driver.exists():
@@ -45,7 +45,7 @@ def _run_driver(*arguments: str) -> str:
 
 def find_model(name: str, needs_weights: bool = True) -> Path:
     """The folder of a model that qwick can open."""
-    *log, folder = _run_driver("find", name, "weights" if needs_weights else "config").splitlines()
+    *log, folder = run_driver("find", name, "weights" if needs_weights else "config").splitlines()
     sys.stderr.writelines(f"{line}\n" for line in log)
     return Path(folder)
 
@@ -99,7 +99,7 @@ def run_qwick(
     }
     work = Path(tempfile.mkdtemp(dir=work))
     (work / "script.json").write_text(json.dumps(script | settings))
-    _run_driver("run", str(work))
+    run_driver("run", str(work))
     logits = read_floats(work / "logits.f32").view(-1, text_part(config)["vocab_size"])
     return logits, read_floats(work / "scores.f32")
 

@@ -8,6 +8,26 @@
 
 namespace qwick::checks {
 
+// A picture or a video of a script.
+struct MediumFile {
+  explicit MediumFile(const Json& medium)
+      : rows(medium.at("rows")),
+        columns(medium.at("columns")),
+        positions(medium.at("positions").get<std::vector<int>>()),
+        file(std::make_shared<MappedFile>(medium.at("file").get<std::string>())) {
+    const size_t size = file->text().size() / positions.size();
+    for (size_t i = 0; i < positions.size(); ++i) {
+      groups.emplace_back(reinterpret_cast<const uint8_t*>(&file->text()[i * size]), size);
+    }
+  }
+
+  int rows;  // of tokens
+  int columns;
+  std::vector<int> positions;  // of each group's first token
+  std::shared_ptr<MappedFile> file;
+  std::vector<GroupPixels> groups;
+};
+
 // The encoded pictures and videos of one text, which every slot of a script follows.
 class SeenMedia {
  public:
@@ -20,7 +40,7 @@ class SeenMedia {
     }
     const VisionTower tower(backend, model);
     VisionEncoder encoder(backend, tower, max_tokens);
-    for (const Json& medium : script.at("media")) encode(medium, encoder);
+    for (const Json& medium : script.at("media")) encode(MediumFile(medium), encoder);
 
     std::ofstream file(script.at("embeddings_file").get<std::string>(), std::ios::binary);
     for (const uint16_t bits : embeddings_) {
@@ -51,17 +71,10 @@ class SeenMedia {
     int embedding = -1;
   };
 
-  void encode(const Json& medium, VisionEncoder& encoder) {
-    const int rows = medium.at("rows");
-    const int columns = medium.at("columns");
-    const std::vector<int> positions = medium.at("positions");
-    const MappedFile file(medium.at("file").get<std::string>());
-    const size_t group_bytes = file.text().size() / positions.size();
+  void encode(const MediumFile& medium, VisionEncoder& encoder) {
+    const auto& [rows, columns, positions, file, groups] = medium;
     int num_tokens = static_cast<int>(embeddings_.size() / width_);
-    std::vector<GroupPixels> groups;
     for (const int position : positions) {
-      groups.emplace_back(reinterpret_cast<const uint8_t*>(&file.text()[groups.size() * group_bytes]),
-                          group_bytes);
       for (; std::ssize(places_) < position; ++counter_) places_.push_back({{counter_, counter_, counter_}});
       for (int i = 0; i < rows * columns; ++i) {
         places_.push_back({{counter_, counter_ + i / columns, counter_ + i % columns}, num_tokens++});
@@ -70,7 +83,7 @@ class SeenMedia {
     }
     const size_t first = embeddings_.size();
     embeddings_.resize(num_tokens * width_);
-    encoder.start(rows, columns, std::move(groups), std::span(embeddings_).subspan(first));
+    encoder.start(rows, columns, groups, std::span(embeddings_).subspan(first));
     // Slices of every size, from the smallest on.
     for (double budget = 1; !encoder.work(budget);) budget *= 8;
   }

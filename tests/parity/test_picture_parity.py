@@ -1,5 +1,6 @@
 """Pictures and video against transformers, at the three published tower shapes."""
 
+import json
 from dataclasses import replace
 
 import parity_pictures
@@ -7,10 +8,13 @@ import pytest
 import torch
 import transformers
 from parity_cases import DEVICE, assert_passes, hybrid
-from parity_check import reference_device
+from parity_check import Finding, RowErrors, reference_device, run_driver
+from parity_modes import Sequence
 from parity_pictures import (
     PictureComparison,
     PictureDraftComparison,
+    PicturedText,
+    SeeingReference,
     add_random_tower,
     as_patches,
 )
@@ -23,7 +27,7 @@ TOKENS = {
     "video_token_id": 1002,
 }
 NARROW_TOWER = {"hidden_size": 128, "num_heads": 2, "intermediate_size": 272}
-YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 64}
+YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 128}
 
 
 def write_model(name, folder, tower=None, rope=None, **changes):
@@ -60,7 +64,7 @@ def test_the_reference_gets_the_patches_of_its_own_processors():
 
 
 def test_each_fault_breaks_the_tower_or_the_logits(tmp_path, monkeypatch):
-    model = write_model("Qwen3.5-9B", tmp_path / "model", NARROW_TOWER, YARN, max_position_embeddings=256)
+    model = write_model("Qwen3.5-9B", tmp_path / "model", NARROW_TOWER, YARN, max_position_embeddings=512)
     comparison = PictureComparison(*model, tmp_path)
     assert_passes("with YaRN", comparison.findings())
 
@@ -121,7 +125,7 @@ def test_each_fault_breaks_the_tower_or_the_logits(tmp_path, monkeypatch):
 
 
 def test_drafts_after_pictures(tmp_path):
-    model = write_model("Qwen3.5-9B", tmp_path / "model", NARROW_TOWER, YARN, max_position_embeddings=256)
+    model = write_model("Qwen3.5-9B", tmp_path / "model", NARROW_TOWER, YARN, max_position_embeddings=512)
     comparison = PictureDraftComparison(*model, tmp_path)
     assert_passes("with YaRN", comparison.findings())
 
@@ -139,3 +143,37 @@ def test_drafts_after_pictures(tmp_path):
             "no shifts": ratio(positions=cache_positions),
         }
     )
+
+
+def test_the_engine_plans_the_positions_of_transformers(tmp_path):
+    """In chunks of 64 rows, and then in a reply with drafts."""
+    folder, config, _ = write_model(
+        "Qwen3.5-9B", tmp_path / "model", NARROW_TOWER, YARN, max_position_embeddings=512
+    )
+    text = PicturedText(folder, config, tmp_path)
+    request = {
+        "model": str(folder),
+        "device": DEVICE,
+        "prompt": text.tokens[: -text.TAIL].tolist(),
+        "max_tokens": text.TAIL,
+    }
+    (tmp_path / "request.json").write_text(json.dumps(request | text.settings()))
+    results = json.loads(run_driver("serve", str(tmp_path)).splitlines()[-1])
+    text.tokens[-text.TAIL :] = torch.tensor(results["tokens"][-text.TAIL :])
+
+    reference = SeeingReference(folder, config, reference_device(DEVICE), text, [])
+    whole = [Sequence(0, len(text.tokens), len(text.tokens))]
+    exact = reference.run(text.tokens, whole)
+    reference.narrow_to_bf16()
+    exact, narrow = (
+        outputs.logits[:-1].log_softmax(1).gather(1, torch.tensor(results["top_tokens"]))
+        for outputs in (exact, reference.run(text.tokens, whole))
+    )
+    ours = torch.tensor(results["top_logprobs"])
+    findings = [
+        Finding(
+            name, RowErrors.between(ours[rows], exact[rows]), RowErrors.between(narrow[rows], exact[rows]), ""
+        )
+        for name, rows in (("prompt", slice(-text.TAIL)), ("reply", slice(-text.TAIL, None)))
+    ]
+    assert_passes("engine", findings)
