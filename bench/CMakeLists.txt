@@ -3,6 +3,12 @@ add_executable(decoder_bench decoder_bench.cc)
 target_compile_options(decoder_bench PRIVATE -O1)
 target_link_libraries(decoder_bench PRIVATE qwick_model CLI11::CLI11)
 
+find_package(JPEG REQUIRED)
+find_package(OpenSSL REQUIRED COMPONENTS Crypto)
+add_executable(vision_bench vision_bench.cc)
+target_compile_options(vision_bench PRIVATE -O1)
+target_link_libraries(vision_bench PRIVATE qwick_media qwick_model CLI11::CLI11 JPEG::JPEG OpenSSL::Crypto)
+
 add_executable(accuracy_bench accuracy_bench.cc)
 target_compile_options(accuracy_bench PRIVATE -O1)
 target_link_libraries(accuracy_bench PRIVATE qwick_model qwick_text CLI11::CLI11)
