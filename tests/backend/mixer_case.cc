@@ -6,6 +6,7 @@
 #include <cmath>
 #include <map>
 
+#include "base/error.h"
 #include "tests/backend/reference.h"
 
 namespace qwick::checks {
