@@ -34,6 +34,9 @@ ModelConfig small_dense() { return model(384, {5, 1, 128, 128}, {}, {640}); }
 ModelConfig small_hybrid(FeedForwardShape feed_forward) {
   return model(256, gated(2, 1), {1, 3}, feed_forward);
 }
+ModelConfig small_blocks(FeedForwardShape feed_forward) {
+  return model(512, {2, 1, 128, 128}, {1, 3}, feed_forward);
+}
 
 ModelConfig qwen35_0_8b() { return model(1024, gated(8, 2), {16, 16}, {3584}); }
 ModelConfig qwen35_27b() { return model(5120, gated(24, 4), {16, 48}, {17408}); }

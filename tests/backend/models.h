@@ -10,6 +10,8 @@ namespace qwick::checks {
 ModelConfig smollm2();
 ModelConfig small_dense();
 ModelConfig small_hybrid(FeedForwardShape feed_forward = {.width = 128, .num_experts = 13, .num_chosen = 3});
+// Every width is a whole number of blocks of any format.
+ModelConfig small_blocks(FeedForwardShape feed_forward = {.width = 768});
 
 // Real ones, but for the vocabulary.
 ModelConfig qwen35_0_8b();

@@ -112,14 +112,15 @@ class ProductCase {
   }
   void dense(WeightFormat format) { dense(format, format, format); }
 
-  void experts(WeightFormat routed, WeightFormat shared) {
+  void experts(WeightFormat routed, WeightFormat shared) { experts(routed, routed, routed, shared); }
+  void experts(WeightFormat gate, WeightFormat up, WeightFormat down, WeightFormat shared) {
     const auto [width, num_experts, num_chosen] = config_.feed_forward;
     const int hidden = config_.hidden_size;
     // Files hold the experts as one tensor or as one each.
     const ExpertTensors weights{
-        .routed = {store_.draw(std::vector(num_experts, PartShape{routed, width}), hidden),
-                   store_.draw(routed, num_experts * width, hidden),
-                   store_.draw(std::vector(num_experts, PartShape{routed, hidden}), width)},
+        .routed = {store_.draw(std::vector(num_experts, PartShape{gate, width}), hidden),
+                   store_.draw(up, num_experts * width, hidden),
+                   store_.draw(std::vector(num_experts, PartShape{down, hidden}), width)},
         .shared = draw_feed_forward(shared, shared, shared)};
     const Table scores = draw_scores();
     const Estimate expected =
@@ -302,7 +303,60 @@ TEST_P(EachFormat, MadeUpWeightsAreThoseThatTheHostDecodes) {
   make("made-up", config, few_counts()).norm_project_with(weights, Precision::kWorking, false);
 }
 
+// The formats of GGUF files and of quantised checkpoints.
+class EachQuantisedFormat : public EachFormat {};
+
+std::vector<WeightFormat> quantised_formats() {
+  std::vector<WeightFormat> formats;
+  for (int i = static_cast<int>(kFp8Row); i < kNumWeightFormats; ++i) formats.push_back(WeightFormat{i});
+  return formats;
+}
+INSTANTIATE_TEST_SUITE_P(Products, EachQuantisedFormat, testing::ValuesIn(quantised_formats()),
+                         [](const auto& info) { return format_name(info.param); });
+
+TEST_P(EachQuantisedFormat, QuickNormProject) {
+  make("delta", small_blocks(), {1, 2, 7, 33, 70}).delta_input(GetParam());
+}
+
+TEST_P(EachQuantisedFormat, QuickProjectAdd) {
+  make("small", small_blocks(), few_counts()).mixer_output(GetParam());
+}
+
+TEST_P(EachQuantisedFormat, FeedForward) { make("small", small_blocks(), {1, 4, 16, 101}).dense(GetParam()); }
+
+TEST_P(EachQuantisedFormat, Experts) {
+  make("small", small_blocks({256, 5, 2}), {1, 8, 70}).experts(GetParam(), GetParam());
+}
+
+TEST_P(EachQuantisedFormat, Vocabulary) { make("small", small_blocks(), {1, 9}).vocabulary(GetParam()); }
+
+TEST_P(EachQuantisedFormat, MadeUpWeightsAreThoseThatTheHostDecodes) {
+  const StoredRows rows{.format = GetParam(), .rows = 256, .columns = 512, .random = RandomWeights{1, 0.02F}};
+  make("made-up", small_blocks(), {2})
+      .norm_project_with({{rows, rows.slice(128, 128)}}, Precision::kWorking, false);
+}
+
+// As in the published recipes, whose parts of one stage differ.
+TEST(Products, QuickQuantisedMixes) {
+  ProductCase("Q5_K Q4_K Q8_0 F32", small_blocks(), ragged_counts())
+      .norm_project({{kQ5K, 640}, {kQ4K, 384}, {kQ80, 3}, {kF32, 3}}, Precision::kWorking, false);
+  ProductCase("IQ3_S BF16 Q6_K with bias", small_blocks(), few_counts())
+      .norm_project({{kIq3S, 256}, {kBf16, 128}, {kQ6K, 128}}, Precision::kWorking, true);
+  ProductCase("IQ2_XXS IQ3_XXS Q6_K", small_blocks(), few_counts()).dense(kIq2Xxs, kIq3Xxs, kQ6K);
+  ProductCase("Q4_K F16 Q5_0", small_blocks(), few_counts()).dense(kQ4K, kF16, kQ50);
+  ProductCase("IQ2_S Q2_K IQ4_XS routed, Q8_0 shared", small_blocks({256, 13, 3}), few_counts())
+      .experts(kIq2S, kQ2K, kIq4Xs, kQ80);
+  ProductCase("INT4_G128 routed, BF16 shared", small_hybrid(), few_counts()).experts(kInt4Group128, kBf16);
+}
+
+TEST(Products, QuickQuantisedStages) {
+  ProductCase("Q4_K", small_blocks({256, 13, 3}), ragged_counts()).experts(kQ4K, kQ4K, kQ6K, kQ4K);
+  ProductCase("Q4_K", small_blocks(), ragged_counts()).dense(kQ4K, kQ4K, kQ6K);
+  ProductCase("Q6_K", small_blocks(), few_counts()).vocabulary(kQ6K);
+}
+
 TEST(Products, QuickRouter) {
+  ProductCase("router F32", small_hybrid({128, 205, 2}), ragged_counts()).router(kF32);
   for (const int num_experts : {13, 256, 512}) {
     ProductCase("router BF16", small_hybrid({128, num_experts, 2}), ragged_counts()).router(kBf16);
   }
@@ -334,6 +388,15 @@ TEST(Products, SmolLm2) {
   model.vocabulary(kBf16);
 }
 
+// Only formats with small blocks fit its hidden size.
+TEST(Products, QuantisedSmolLm2) {
+  ProductCase model("SmolLM2", smollm2(), few_counts());
+  model.attention_input(kQ50);
+  model.mixer_output(kInt8Row);
+  model.dense(kIq4Nl, kInt4Group32, kQ4K);
+  model.vocabulary(kQ80);
+}
+
 TEST(Products, ExpertCounts) {
   ProductCase("FP8", small_hybrid({128, 256, 8}), ragged_counts()).experts(kFp8Block, kFp8Block);
   ProductCase("BF16", small_hybrid({64, kMaxExperts, 10}), ragged_counts()).experts(kBf16, kBf16);
@@ -362,6 +425,20 @@ TEST_F(LargeProducts, Qwen35Moe) {
   model.mixer_output(kFp8Block);
   model.router(kBf16);
   model.experts(kFp8Block, kFp8Block);
+}
+
+TEST_F(LargeProducts, QuantisedQwen35Moe) {
+  ModelConfig config = qwen35_35b();
+  config.feed_forward.num_experts = 48;
+  ProductCase model("35B", config, {1, 8, 17, 64, 600});
+  model.delta_input(kQ4K);
+  model.mixer_output(kQ5K);
+  model.experts(kQ4K, kQ4K, kQ6K, kQ80);
+  model.experts(kInt4Group128, kBf16);
+}
+
+TEST_F(LargeProducts, QuantisedQwen35Dense) {
+  ProductCase("27B", qwen35_27b(), {1, 8, 17, 70}).dense(kQ4K, kQ4K, kQ6K);
 }
 
 TEST_F(LargeProducts, CoderNext) {

@@ -14,7 +14,7 @@
 namespace qwick::checks {
 
 // Rows that enter a product. Those from `first_fp8_row` on may be rounded to E4M3 where they meet FP8
-// weights.
+// weights. Where they meet integer weights, any may be rounded to int8 in runs of 32 columns.
 struct Operand {
   Estimate rows;
   int first_fp8_row = 0;

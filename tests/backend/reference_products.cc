@@ -37,6 +37,17 @@ std::vector<std::vector<Choice>> route(const Table& scores, const FeedForwardSha
   return choices;
 }
 
+// A run's largest magnitude becomes 127 steps, and each value errs uniformly by up to half of one.
+Estimate allow_int8(Estimate rows) {
+  constexpr size_t kRun = 32;
+  for (size_t first = 0; first < rows.exact.values.size(); first += kRun) {
+    float largest = 0;
+    for (size_t i = first; i < first + kRun; ++i) largest = std::max(largest, std::abs(rows.exact.values[i]));
+    for (size_t i = first; i < first + kRun; ++i) rows.variance.values[i] += square(largest / 127) / 12;
+  }
+  return rows;
+}
+
 }  // namespace
 
 Operand normed(Operand residual, std::span<const float> gain, float epsilon) {
@@ -70,6 +81,7 @@ Estimate product(const Operand& in, const StoredMatrix& weights, Loop loop) {
   // One more rounding stands for FP32 sums in any order, and for a weight scaled or narrowed to BF16.
   const Estimate as_bf16 = Estimate(in.rows).allow(kBf16Rounding);
   const Estimate as_fp8 = Estimate(as_bf16).allow(kFp8Rounding);
+  const Estimate as_int8 = allow_int8(as_bf16);
 
   const std::vector<StoredRows> blocks = row_blocks(weights);
   std::vector<int> first_columns{0};
@@ -77,10 +89,11 @@ Estimate product(const Operand& in, const StoredMatrix& weights, Loop loop) {
   Estimate out(rows, weights.rows());
   loop(blocks.size(), [&](int index) {
     const Table block(width, blocks[index].decode());
-    const bool is_fp8 = blocks[index].format == WeightFormat::kFp8Block;
+    const WeightFormat format = blocks[index].format;
     for (int row = 0; row < rows; ++row) {
       const float* values = in.rows.exact[row];
-      const float* variances = (is_fp8 && row >= in.first_fp8_row ? as_fp8 : as_bf16).variance[row];
+      const bool may_be_fp8 = is_fp8(format) && row >= in.first_fp8_row;
+      const float* variances = (is_integer(format) ? as_int8 : may_be_fp8 ? as_fp8 : as_bf16).variance[row];
       for (int column = 0; column < block.rows; ++column) {
         const float* weight = block[column];
         float sum = 0;

@@ -4,6 +4,8 @@
 #include <cmath>
 #include <cstring>
 
+#include "quant/random_blocks.h"
+
 namespace qwick::checks {
 namespace {
 
@@ -12,17 +14,19 @@ void draw_values(const StoredRows& block, Random random) {
   const float deviation = 1 / std::sqrt(static_cast<float>(block.columns));
   auto* values = const_cast<std::byte*>(block.values);
   const size_t count = static_cast<size_t>(block.rows) * block.columns;
-  if (block.format != WeightFormat::kFp8Block) {
-    const RandomWeights weights{random.bits(), deviation};
-    for (size_t i = 0; i < count; ++i) {
-      const uint16_t bits = weights.bits(block.format, i);
-      std::memcpy(values + 2 * i, &bits, 2);
-    }
-    return;
+  float stored_deviation = blocks::unit_place(WeightFormat::kInt8Row).deviation;
+  if (is_fp8(block.format)) {
+    stored_deviation = random.below(8) == 0 ? 0x1p-6F : kFp8Max / 3.5F;
+    for (size_t i = 0; i < count; ++i)
+      values[i] = std::byte{float_to_fp8(random.normal(0, stored_deviation))};
+  } else {
+    const StoredRows drawn{.format = block.format,
+                           .rows = block.rows,
+                           .columns = block.columns,
+                           .random = {{random.bits(), deviation}}};
+    drawn.copy_values(0, block.rows, values);
   }
 
-  const float stored_deviation = random.below(8) == 0 ? 0x1p-6F : kFp8Max / 3.5F;
-  for (size_t i = 0; i < count; ++i) values[i] = std::byte{float_to_fp8(random.normal(0, stored_deviation))};
   const size_t scale_bytes = value_bytes(block.scale_format);
   for (size_t i = 0; i < block.num_scales(); ++i) {
     const float scale = deviation / stored_deviation * std::exp2(random.uniform(-1.25F, 0.75F));
@@ -42,7 +46,7 @@ StoredMatrix MatrixStore::draw(const std::vector<PartShape>& parts, int columns)
   for (const auto [format, rows] : parts) {
     StoredRows part{.format = format, .rows = rows, .columns = columns};
     part.values = allocate(rows * part.row_bytes());
-    if (format == WeightFormat::kFp8Block) {
+    if (part.num_scales() > 0) {
       part.scale_format = random_.below(2) == 0 ? WeightFormat::kF32 : WeightFormat::kBf16;
       part.scales = allocate(part.num_scales() * value_bytes(part.scale_format));
     }

@@ -14,7 +14,7 @@ struct PartShape {
 };
 
 // Draws weights as a file would hold them, at odd addresses, and keeps their bytes. Values have a deviation
-// near 1 / sqrt(columns). FP8 scales differ by block, and some blocks are mostly subnormal.
+// near 1 / sqrt(columns). Scales differ by block or row, and some FP8 blocks are mostly subnormal.
 class MatrixStore {
  public:
   explicit MatrixStore(uint64_t seed) : random_(seed) {}
