@@ -16,7 +16,8 @@ struct DeviceOptions {
   std::string instruction_set;  // for the CPU: one of cpu_instruction_sets(), or empty for the fastest
 };
 
-// Those that this CPU runs, the fastest first: of avx512_bf16, avx512, avx2 and neon.
+// Those that this CPU runs, the fastest first: of amx, avx512_bf16, avx512_vnni, avx2_vnni, avx2, neon_dot
+// and neon.
 std::vector<std::string> cpu_instruction_sets();
 
 // Whether the machine has an NVIDIA GPU that this process is meant to see, usable or not.

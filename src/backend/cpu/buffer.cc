@@ -1,6 +1,9 @@
 #include "backend/cpu/buffer.h"
 
+#include <linux/mempolicy.h>
 #include <sys/mman.h>
+#include <sys/syscall.h>
+#include <unistd.h>
 
 #include <cerrno>
 #include <cstdint>
@@ -30,7 +33,13 @@ std::unique_ptr<void, Unmap> map_memory(size_t bytes, Paging paging) {
   std::byte* memory = static_cast<std::byte*>(mapped) + skipped;
   if (skipped > 0) munmap(mapped, skipped);
   munmap(memory + kept, kHugePage - skipped);
-  madvise(memory, kept, paging == Paging::kHuge ? MADV_HUGEPAGE : MADV_NOHUGEPAGE);
+  madvise(memory, kept, paging == Paging::kSmall ? MADV_NOHUGEPAGE : MADV_HUGEPAGE);
+  if (paging == Paging::kShared) {
+    // The kernel keeps to the nodes that this process may use. Where it refuses, pages lie near the thread
+    // that packs them, and all threads pack.
+    constexpr uint64_t kEveryNode = ~uint64_t{0};
+    syscall(SYS_mbind, memory, kept, MPOL_INTERLEAVE, &kEveryNode, 64, 0);
+  }
   return {memory, Unmap{kept}};
 }
 

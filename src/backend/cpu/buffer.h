@@ -7,8 +7,9 @@
 namespace qwick::cpu {
 
 enum class Paging {
-  kHuge,   // for memory that is used whole
-  kSmall,  // for memory that is used here and there, and may be reserved beyond what the machine has
+  kHuge,    // for memory that is used whole
+  kShared,  // the same, for what all threads read: it is spread evenly over the NUMA nodes
+  kSmall,   // for memory that is used here and there, and may be reserved beyond what the machine has
 };
 
 struct Unmap {

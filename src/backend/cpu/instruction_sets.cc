@@ -3,13 +3,23 @@
 #include <fmt/format.h>
 #include <hwy/targets.h>
 
+#if HWY_ARCH_ARM_A64
+#include <sys/auxv.h>
+#else
+#include <asm/prctl.h>
+#include <cpuid.h>
+#include <sys/syscall.h>
+#include <unistd.h>
+#endif
+
+#include "backend/cpu/extensions.h"
 #include "base/error.h"
 #include "base/host_limits.h"
 
 namespace qwick::cpu {
 
 // kernels/cpu_backend.cc defines one of these each time that it is compiled.
-using Open = std::unique_ptr<Backend>(const char* instruction_set, int num_threads);
+using Open = std::unique_ptr<Backend>(const char* instruction_set, Extensions extensions, int num_threads);
 // clang-format off
 namespace N_AVX3_ZEN4 { Open open; }
 namespace N_AVX3 { Open open; }
@@ -22,20 +32,51 @@ namespace {
 struct InstructionSet {
   const char* name;
   Open* open;
+  Extensions extensions;
 };
 
-std::vector<InstructionSet> supported_sets() {
 #if HWY_ARCH_ARM_A64
-  return {{"neon", N_NEON_WITHOUT_AES::open}};
+
+std::vector<InstructionSet> supported_sets() {
+  std::vector<InstructionSet> sets;
+  if ((getauxval(AT_HWCAP) & HWCAP_ASIMDDP) != 0) sets.push_back({"neon_dot", N_NEON_WITHOUT_AES::open});
+  sets.push_back({"neon", N_NEON_WITHOUT_AES::open, {.has_byte_dot = false}});
+  return sets;
+}
+
 #else
+
+struct CpuFeatures {
+  explicit CpuFeatures(unsigned subleaf) { __get_cpuid_count(7, subleaf, &eax, &ebx, &ecx, &edx); }
+  unsigned eax = 0, ebx = 0, ecx = 0, edx = 0;
+};
+
+// Linux gives a process the tile registers only if it asks.
+bool may_use_amx() {
+  constexpr unsigned kTilesAndBf16 = 1U << 24 | 1U << 22;
+  constexpr int kTileData = 18;
+  return (CpuFeatures(0).edx & kTilesAndBf16) == kTilesAndBf16 &&
+         syscall(SYS_arch_prctl, ARCH_REQ_XCOMP_PERM, kTileData) == 0;
+}
+
+std::vector<InstructionSet> supported_sets() {
   const int64_t targets = hwy::SupportedTargets();
   std::vector<InstructionSet> sets;
-  if ((targets & (HWY_AVX3_ZEN4 | HWY_AVX3_SPR)) != 0) sets.push_back({"avx512_bf16", N_AVX3_ZEN4::open});
-  if ((targets & HWY_AVX3) != 0) sets.push_back({"avx512", N_AVX3::open});
-  if ((targets & HWY_AVX2) != 0) sets.push_back({"avx2", N_AVX2::open});
+  if ((targets & (HWY_AVX3_ZEN4 | HWY_AVX3_SPR)) != 0) {
+    if (may_use_amx()) sets.push_back({"amx", N_AVX3_ZEN4::open, {.has_amx = true}});
+    sets.push_back({"avx512_bf16", N_AVX3_ZEN4::open});
+  }
+  if ((targets & HWY_AVX3) != 0 && (CpuFeatures(0).ecx & bit_AVX512VNNI) != 0) {
+    sets.push_back({"avx512_vnni", N_AVX3::open});
+  }
+  if ((targets & HWY_AVX2) != 0) {
+    if ((CpuFeatures(1).eax & bit_AVXVNNI) != 0) sets.push_back({"avx2_vnni", N_AVX2::open});
+    sets.push_back({"avx2", N_AVX2::open, {.has_byte_dot = false}});
+  }
   return sets;
-#endif
 }
+
+#endif
 
 }  // namespace
 
@@ -53,7 +94,7 @@ std::unique_ptr<Backend> open_backend(const std::string& instruction_set, int nu
   }
   for (const InstructionSet& set : sets) {
     if (instruction_set.empty() || instruction_set == set.name) {
-      return set.open(set.name, num_threads > 0 ? num_threads : usable_cores());
+      return set.open(set.name, set.extensions, num_threads > 0 ? num_threads : usable_cores());
     }
   }
   throw Error("cannot use the instruction set '{}': this CPU has {}", instruction_set,

@@ -25,8 +25,8 @@ size_t input_values(const ModelConfig& config, const StepLimits& limits) {
 
 class CpuBackend : public Backend {
  public:
-  CpuBackend(const char* instruction_set, int num_threads)
-      : instruction_set_(instruction_set), pool_(num_threads) {}
+  CpuBackend(const char* instruction_set, Extensions extensions, int num_threads)
+      : instruction_set_(instruction_set), extensions_(extensions), pool_(num_threads) {}
 
   BackendTraits traits() const override {
     const int num_threads = pool_.num_threads();
@@ -75,7 +75,7 @@ class CpuBackend : public Backend {
   }
 
   std::unique_ptr<Matrix> load_matrix(const StoredMatrix& stored) override {
-    return std::make_unique<PackedMatrix>(stored, pool_);
+    return std::make_unique<PackedMatrix>(stored, extensions_, pool_);
   }
 
   std::unique_ptr<Vector> load_vector(std::span<const float> values) override {
@@ -247,6 +247,7 @@ class CpuBackend : public Backend {
   }
 
   const char* instruction_set_;
+  Extensions extensions_;
   ThreadPool pool_;
   ModelConfig config_;
   StepLimits limits_;
@@ -262,8 +263,8 @@ class CpuBackend : public Backend {
 
 }  // namespace
 
-std::unique_ptr<Backend> open(const char* instruction_set, int num_threads) {
-  return std::make_unique<CpuBackend>(instruction_set, num_threads);
+std::unique_ptr<Backend> open(const char* instruction_set, Extensions extensions, int num_threads) {
+  return std::make_unique<CpuBackend>(instruction_set, extensions, num_threads);
 }
 
 }  // namespace qwick::cpu::HWY_NAMESPACE

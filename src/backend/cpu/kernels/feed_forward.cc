@@ -52,7 +52,7 @@ void FeedForward::run_dense(int num_rows, const float* gains, const FeedForwardW
 
   pool_.for_each_in_runs(num_rows,
                          [&](int row, int) { in.put_normed(row, residual.row(row), gains, epsilon_); });
-  const Blocking blocking(num_rows, gate.num_panels(), pool_.num_threads());
+  const Blocking blocking(in, gate.num_panels(), pool_.num_threads());
   pool_.for_each_in_runs(blocking.num_blocks(), [&](int index, int) {
     project_gated_block(in, {gate}, {up}, blocking.block(index), inner);
   });
@@ -124,10 +124,12 @@ void FeedForward::add_routed(const Operand& in, const FeedForwardWeights& weight
   const int num_groups = static_cast<int>(groups_.size());
 
   const int inner_panels = shape_.width / kPanelWidth;
-  pool_.for_each_in_runs(num_groups * inner_panels, [&](int index, int) {
-    const auto [expert, first, count] = groups_[index / inner_panels];
+  const int inner_blocks = inner_panels / kFewestBlockPanels;
+  pool_.for_each_in_runs(num_groups * inner_blocks, [&](int index, int) {
+    const auto [expert, first, count] = groups_[index / inner_blocks];
     project_gated_block(in.part(first, count), {gate, expert * inner_panels}, {up, expert * inner_panels},
-                        {0, count, index % inner_panels, 1}, inner.part(first, count));
+                        {0, count, index % inner_blocks * kFewestBlockPanels, kFewestBlockPanels},
+                        inner.part(first, count));
   });
 
   // A thread sums all experts into columns of its own, so there is no race, and the order is fixed.

@@ -1,6 +1,6 @@
 #pragma once
 
-// How each weight format lies in memory, and how it is decoded.
+// How each floating-point format lies in memory, and how it is decoded. integer_layout.h has the others.
 //
 // A matrix is cut into panels of kPanelWidth outputs. A panel is a series of steps, and a step holds every
 // output's weights for kDepth columns: as many as one 32-bit word of activations holds, which is one FP32
@@ -10,7 +10,7 @@
 // A format gives:
 //   Value       the stored type
 //   kDepth      1 if a step decodes to FP32, 2 if to BF16 pairs
-//   kHasScales  whether sums are scaled after every kFp8Block columns
+//   kHasScales  whether sums may be scaled after every kFp8Block columns
 //   place       where among a step's outputs an output lies: wherever makes decoding cheapest
 //   to_float    one weight, before any scale
 //   decode      a whole step
@@ -40,6 +40,19 @@ HWY_INLINE Floats multiply_add(Floats weights, Floats activations, Floats sums) 
     return hn::MulAdd(weights, activations, sums);
   }
 }
+
+struct F32Format {
+  using Value = float;
+  static constexpr int kDepth = 1;
+  static constexpr bool kHasScales = false;
+  static constexpr int place(int output) { return output; }
+  static constexpr float to_float(Value value) { return value; }
+
+  static HWY_INLINE void decode(const Value* values, Step& step) {
+    HWY_UNROLL(4)
+    for (int i = 0; i < kPanelVectors; ++i) step[i] = load(values + i * kLanes);
+  }
+};
 
 // Always FP32 arithmetic, since BF16 would drop three bits of each weight.
 struct F16Format {
@@ -167,17 +180,21 @@ constexpr int panel_index(int output, int column) {
   return (column / kDepth * kPanelWidth + Format::place(output)) * kDepth + column % kDepth;
 }
 
-// Returns visit(Format{}) for a matrix's format.
+// Returns visit(Format{}) for a floating-point format.
 template <typename Visit>
 decltype(auto) visit_format(WeightFormat format, const Visit& visit) {
   switch (format) {
     case WeightFormat::kF16: return visit(F16Format{});
+    case WeightFormat::kF32: return visit(F32Format{});
+    case WeightFormat::kFp8Row:
     case WeightFormat::kFp8Block: return visit(Fp8Format{});
     default: return visit(Bf16Format{});
   }
 }
 
+// How many activations a word holds for a product with this format. For the integer ones, four bytes.
 inline int depth_of(WeightFormat format) {
+  if (is_integer(format)) return 4;
   return visit_format(format, []<typename Format>(Format) { return Format::kDepth; });
 }
 

@@ -3,11 +3,14 @@
 #include <atomic>
 #include <cstring>
 
+#include "backend/cpu/kernels/integer_run.h"
+
 HWY_BEFORE_NAMESPACE();
 namespace qwick::cpu::HWY_NAMESPACE {
 namespace {
 
-// Copies rows [first, first + count) of the whole matrix, whichever parts hold them.
+// Copies rows [first, first + count) of the whole matrix, whichever parts hold them. Any past its end are
+// zero.
 void copy_rows(const StoredMatrix& stored, int first, int count, std::byte* out) {
   int part_first = 0;
   for (const StoredRows& part : stored.parts) {
@@ -17,17 +20,17 @@ void copy_rows(const StoredMatrix& stored, int first, int count, std::byte* out)
       part.copy_values(begin - part_first, end - begin, out + (begin - first) * part.row_bytes());
     part_first += part.rows;
   }
+  const size_t row_bytes = stored.parts.front().row_bytes();
+  std::fill(out + std::min(part_first - first, count) * row_bytes, out + count * row_bytes, std::byte{0});
 }
 
-// Turns kPanelWidth rows into a panel, in place.
 template <typename Format>
-void transpose(std::byte* panel, int columns, std::byte* spare) {
+void transpose(const std::byte* rows, int columns, std::byte* panel) {
   constexpr size_t kValueBytes = sizeof(typename Format::Value);
   constexpr int kStripColumns = kCacheLineBytes / kValueBytes;
-  std::memcpy(spare, panel, kValueBytes * kPanelWidth * columns);
   for (int strip = 0; strip < columns; strip += kStripColumns) {
     for (int output = 0; output < kPanelWidth; ++output) {
-      const std::byte* from = spare + kValueBytes * (output * columns + strip);
+      const std::byte* from = rows + kValueBytes * (output * columns + strip);
       std::byte* to = panel + kValueBytes * panel_index<Format>(output, strip);
       HWY_UNROLL(16)
       for (int column = 0; column < kStripColumns; column += Format::kDepth) {
@@ -38,62 +41,88 @@ void transpose(std::byte* panel, int columns, std::byte* spare) {
   }
 }
 
-// Not every FP8 decoder knows NaN, so a block that holds one gets it as its scale.
-void move_nans_to_scales(const std::byte* panel, std::span<float> scales) {
-  const hn::ScalableTag<uint8_t> bytes;
-  const auto* codes = reinterpret_cast<const uint8_t*>(panel);
+// Turns kPanelWidth stored rows into a panel.
+void pack_panel(WeightFormat format, const std::byte* rows, int columns, std::byte* panel) {
+  if (is_integer(format)) return pack_integers(format, rows, columns, panel);
+  visit_format(format, [&]<typename Format>(Format) { transpose<Format>(rows, columns, panel); });
+}
+
+// Not every FP8 decoder knows NaN, so the block or row that holds one gets it as its scale. Each scale covers
+// the next `count` values.
+void move_nans_to_scales(const std::byte* values, int count, std::span<float> scales) {
+  const auto* codes = reinterpret_cast<const uint8_t*>(values);
   for (float& scale : scales) {
-    auto largest = hn::Zero(bytes);
-    for (const uint8_t* end = codes + kFp8Block * kPanelWidth; codes < end; codes += hn::Lanes(bytes)) {
-      largest = hn::Max(largest, hn::Or(hn::LoadU(bytes, codes), hn::Set(bytes, 0x80)));
+    auto largest = hn::Zero(kBytes);
+    for (const uint8_t* end = codes + count; codes < end; codes += hn::Lanes(kBytes)) {
+      largest = hn::Max(largest, hn::Or(hn::LoadU(kBytes, codes), hn::Set(kBytes, 0x80)));
     }
-    if (hn::ReduceMax(bytes, largest) == 0xff) std::atomic_ref<float>(scale).store(NAN);
+    if (hn::ReduceMax(kBytes, largest) == 0xff) std::atomic_ref<float>(scale).store(NAN);
+  }
+}
+
+void decode_integer_row(const Panel& panel, int output, int columns, float* out) {
+  for (int column = 0; column < columns; column += kRunValues) {
+    DecodedRun run;
+    unpack_run(panel.format, panel.values, column, run);
+    for (int step = 0; step < kRunSteps; ++step) {
+      const int half = step / (kRunSteps / 2);
+      const float scale = hn::ExtractLane(run.scales[half][output / kLanes], output % kLanes);
+      const float offset = hn::ExtractLane(run.offsets[half][output / kLanes], output % kLanes);
+      const uint32_t bytes = hn::ExtractLane(run.steps[step][output / kLanes], output % kLanes);
+      for (int i = 0; i < 4; ++i)
+        *out++ = scale * static_cast<float>(blocks::field(bytes, 8 * i, 8) - 128) + offset;
+    }
   }
 }
 
 }  // namespace
 
-PackedMatrix::PackedMatrix(const StoredMatrix& stored, ThreadPool& pool) : columns_(stored.columns()) {
+PackedMatrix::PackedMatrix(const StoredMatrix& stored, Extensions extensions, ThreadPool& pool)
+    : columns_(stored.columns()), has_byte_dot_(extensions.has_byte_dot) {
   int num_rows = 0;
   for (const StoredMatrix& run : stored.segments()) {
     const WeightFormat format = run.parts.front().format;
-    if (format == WeightFormat::kF32) throw Error("F32 matrices are not supported");
     pack(run, segments_.emplace_back(Segment{format, num_rows, run.rows(), num_panels_}), pool);
     num_rows += run.rows();
     num_panels_ += ceil_div(run.rows(), kPanelWidth);
     depths_ |= depth_of(format);
   }
+  if (extensions.has_amx && depths_ != 1) depths_ |= kAmxAllowed;
 }
 
 void PackedMatrix::pack(const StoredMatrix& stored, Segment& segment, ThreadPool& pool) const {
+  const WeightFormat format = segment.format;
+  const int num_panels = ceil_div(segment.num_rows, kPanelWidth);
   for (const StoredRows& part : stored.parts) {
     segment.scales.resize(segment.scales.size() + part.num_scales());
     part.copy_scales(std::span(segment.scales).last(part.num_scales()));
   }
-  const size_t panel_bytes = kPanelWidth * stored.parts.front().row_bytes();
-  const int num_panels = ceil_div(segment.num_rows, kPanelWidth);
-  segment.values = Buffer<std::byte>(num_panels * panel_bytes);
-  const Buffer<std::byte> spare(pool.num_threads() * panel_bytes, Paging::kSmall);
+  if (has_row_scales(format)) segment.scales.resize(static_cast<size_t>(num_panels) * kPanelWidth);
+  const size_t packed_bytes = panel_bytes(format, columns_);
+  segment.values = Buffer<std::byte>(num_panels * packed_bytes, Paging::kShared);
 
   // Large pieces, since each lets go of the file's pages around it, which its neighbours then map again.
   constexpr size_t kPieceBytes = size_t{4} << 20;
+  const size_t row_bytes = stored_bytes(format, columns_);
   const int piece_panels =
-      std::min<int>(ceil_div(kPieceBytes, panel_bytes), ceil_div(num_panels, pool.num_threads()));
+      std::min<int>(ceil_div(kPieceBytes, packed_bytes), ceil_div(num_panels, pool.num_threads()));
+  const size_t spare_bytes = row_bytes * kPanelWidth * piece_panels;
+  const Buffer<std::byte> spare(pool.num_threads() * spare_bytes);
   pool.for_each(ceil_div(num_panels, piece_panels), [&](int piece, int thread) HWY_ATTR {
     const int first = piece * piece_panels;
     const int end = std::min(first + piece_panels, num_panels);
-    copy_rows(stored, first * kPanelWidth, (end - first) * kPanelWidth,
-              segment.values.data() + first * panel_bytes);
-    for (int index = first; index < end; ++index) {
-      std::byte* panel = segment.values.data() + index * panel_bytes;
-      visit_format(segment.format, [&]<typename Format>(Format) {
-        transpose<Format>(panel, columns_, spare.data() + thread * panel_bytes);
-      });
-      if (segment.format == WeightFormat::kFp8Block) {
-        const size_t row_scales = columns_ / kFp8Block;
-        move_nans_to_scales(
-            panel,
-            std::span(segment.scales).subspan(index * kPanelWidth / kFp8Block * row_scales, row_scales));
+    std::byte* rows = spare.data() + thread * spare_bytes;
+    copy_rows(stored, first * kPanelWidth, (end - first) * kPanelWidth, rows);
+    for (int index = first; index < end; ++index, rows += kPanelWidth * row_bytes) {
+      std::byte* panel = segment.values.data() + index * packed_bytes;
+      pack_panel(format, rows, columns_, panel);
+      const std::span scales(segment.scales);
+      if (format == WeightFormat::kFp8Row) {
+        move_nans_to_scales(rows, columns_, scales.subspan(index * kPanelWidth, kPanelWidth));
+      } else if (format == WeightFormat::kFp8Block) {
+        const size_t count = columns_ / kFp8Block;
+        move_nans_to_scales(panel, kFp8Block * kPanelWidth,
+                            scales.subspan(index * kPanelWidth / kFp8Block * count, count));
       }
     }
   });
@@ -102,13 +131,19 @@ void PackedMatrix::pack(const StoredMatrix& stored, Segment& segment, ThreadPool
 void PackedMatrix::decode_row(int row, float* out) const {
   const Segment& segment = *(std::ranges::upper_bound(segments_, row, {}, &Segment::first_row) - 1);
   const MatrixPanel holder = panel(segment.first_panel + (row - segment.first_row) / kPanelWidth);
-  visit_format(holder.format, [&]<typename Format>(Format) {
-    const auto* values = reinterpret_cast<const typename Format::Value*>(holder.values);
-    for (int column = 0; column < columns_; ++column) {
-      out[column] = Format::to_float(values[panel_index<Format>(row - holder.first_output, column)]);
-      if constexpr (Format::kHasScales) out[column] *= holder.scales[column / kFp8Block];
-    }
-  });
+  const int output = row - holder.first_output;
+  if (is_integer(holder.format)) {
+    decode_integer_row(holder, output, columns_, out);
+  } else {
+    visit_format(holder.format, [&]<typename Format>(Format) {
+      const auto* values = reinterpret_cast<const typename Format::Value*>(holder.values);
+      for (int column = 0; column < columns_; ++column) {
+        out[column] = Format::to_float(values[panel_index<Format>(output, column)]);
+        if (holder.scales != nullptr) out[column] *= holder.scales[column / kFp8Block];
+      }
+    });
+  }
+  if (holder.output_scales != nullptr) scale(out, holder.output_scales[output], nullptr, columns_, out);
 }
 
 }  // namespace qwick::cpu::HWY_NAMESPACE

@@ -3,6 +3,7 @@
 #include <vector>
 
 #include "backend/backend.h"
+#include "backend/cpu/extensions.h"
 #include "backend/cpu/kernels/tile.h"
 #include "base/thread_pool.h"
 
@@ -13,12 +14,13 @@ namespace qwick::cpu::HWY_NAMESPACE {
 struct MatrixPanel : Panel {
   int first_output = 0;
   int num_outputs = 0;
+  const float* output_scales = nullptr;  // [kPanelWidth], if the format has row scales
 };
 
 // Weights in panels, at their stored width.
 class PackedMatrix : public Matrix {
  public:
-  PackedMatrix(const StoredMatrix& stored, ThreadPool& pool);
+  PackedMatrix(const StoredMatrix& stored, Extensions extensions, ThreadPool& pool);
 
   int columns() const { return columns_; }
   int num_panels() const { return num_panels_; }
@@ -35,12 +37,14 @@ class PackedMatrix : public Matrix {
     int num_rows = 0;
     int first_panel = 0;
     Buffer<std::byte> values;
-    std::vector<float> scales;  // [num_rows / kFp8Block, columns / kFp8Block]
+    // Block FP8: [num_rows / kFp8Block, columns / kFp8Block]. Row scales: one for each output of the panels.
+    std::vector<float> scales;
   };
 
   void pack(const StoredMatrix& stored, Segment& segment, ThreadPool& pool) const;
 
   int columns_;
+  bool has_byte_dot_;
   int num_panels_ = 0;
   Depths depths_ = 0;
   std::vector<Segment> segments_;
@@ -49,12 +53,14 @@ class PackedMatrix : public Matrix {
 HWY_INLINE MatrixPanel PackedMatrix::panel(int index) const {
   const Segment& segment = *(std::ranges::upper_bound(segments_, index, {}, &Segment::first_panel) - 1);
   const int row = (index - segment.first_panel) * kPanelWidth;
-  const std::byte* values = segment.values.data() + row * (columns_ * value_bytes(segment.format));
-  const float* scales =
-      segment.scales.empty() ? nullptr : &segment.scales[row / kFp8Block * (columns_ / kFp8Block)];
-  return {{segment.format, values, scales},
+  const std::byte* values = segment.values.data() + row / kPanelWidth * panel_bytes(segment.format, columns_);
+  const float* block_scales = segment.format == WeightFormat::kFp8Block
+                                  ? &segment.scales[row / kFp8Block * (columns_ / kFp8Block)]
+                                  : nullptr;
+  return {{segment.format, values, block_scales, has_byte_dot_},
           segment.first_row + row,
-          std::min(segment.num_rows - row, kPanelWidth)};
+          std::min(segment.num_rows - row, kPanelWidth),
+          has_row_scales(segment.format) ? &segment.scales[row] : nullptr};
 }
 
 inline const PackedMatrix& packed(const Matrix& matrix) { return static_cast<const PackedMatrix&>(matrix); }

@@ -1,15 +1,20 @@
 #include "backend/cpu/kernels/product.h"
 
+#include <optional>
+
 HWY_BEFORE_NAMESPACE();
 namespace qwick::cpu::HWY_NAMESPACE {
 namespace {
 
-// A block's sums, and a slice of its weights, stay in the second-level cache while its tiles pass by.
+// A block's sums, and a slice of its weights, stay in the second-level cache while its rows pass by.
 constexpr int kMaxBlockPanels = 4;
-constexpr int kMaxBlockRows = 288;
-constexpr int kSliceColumns = 1024;
-constexpr int kSumsStride = kMaxBlockPanels * kPanelWidth;
+constexpr int kMaxBlockRows = 3 * kBandRows;
+constexpr int kMaxAmxBlockRows = 6 * kBandRows;  // to expand the weights less often
+// The padding spreads a panel's sums over the sets of the first-level cache.
+constexpr int kSumsStride = kMaxBlockPanels * kPanelWidth + kLineWords;
 constexpr int kBlocksAThread = 8;
+
+int max_block_rows(const Operand& in) { return in.uses_amx() ? kMaxAmxBlockRows : kMaxBlockRows; }
 
 struct BlockPanel : MatrixPanel {
   const std::byte* next = nullptr;  // the panel that is likely to take this one's place in the next block
@@ -21,35 +26,71 @@ HWY_INLINE BlockPanel block_panel(const MatrixPart& part, int index, int block_p
   return {panel, panel.values + distance * (panel.at(part.matrix.columns()) - panel.values)};
 }
 
+// Some columns of a block.
+struct Slice {
+  const Operand& in;
+  std::span<const BlockPanel> panels;
+  int first_row;
+  int num_rows;
+  int first_column;
+  int end_column;
+
+  bool is_last() const { return end_column == in.columns(); }
+  const std::byte* following(const BlockPanel& panel) const {
+    return is_last() ? panel.next : panel.at(end_column);
+  }
+
+  // Rows [row, row + count) begin a tile, or a band if the operand has any.
+  HWY_INLINE void multiply(const BlockPanel& panel, int row, int count, float* sums) const {
+    TileProduct product{row, first_column, end_column - first_column, sums, kSumsStride, first_column > 0};
+    const std::byte* next =
+        &panel != &panels.back() ? (&panel + 1)->at(first_column) : following(panels.front());
+    product.lookahead = Lookahead::streaming(panel.at(first_column), panel.at(end_column), next);
+#if HWY_TARGET == HWY_AVX3_ZEN4
+    if (in.uses_amx() && depth_of(panel.format) != 1) return AmxSession::multiply(in, panel, product, count);
+#endif
+    if (is_integer(panel.format)) return multiply_band(in, panel, product);
+    for (; product.first_row < row + count;
+         product.first_row += kTileRows, product.sums += kTileRows * kSumsStride) {
+      // One tile goes at the speed of memory. Several share the fetching of the slice that comes next.
+      if (num_rows > kTileRows) {
+        product.lookahead = Lookahead::shared(following(panel), panel.at(end_column) - panel.at(first_column),
+                                              product.first_row - first_row, num_rows);
+      }
+      multiply_tile(in, panel, product);
+    }
+  }
+};
+
 // Calls finish(row, sums) for each row, with the sums of `panels` side by side.
 template <typename Finish>
 void multiply_rows(const Operand& in, std::span<const BlockPanel> panels, int first_row, int num_rows,
                    const Finish& finish) {
-  HWY_ALIGN float sums[kMaxBlockRows * kSumsStride];
-  const int num_tiles = ceil_div(num_rows, kTileRows);
-  const int slice_columns = num_tiles == 1 ? in.columns() : kSliceColumns;
+  HWY_ALIGN float sums[kMaxAmxBlockRows * kSumsStride];
+#if HWY_TARGET == HWY_AVX3_ZEN4
+  std::optional<AmxSession> amx;
+  if (in.uses_amx()) amx.emplace();
+#endif
+  const int pass_rows = in.uses_amx() ? num_rows : in.has_bytes() ? kBandRows : kTileRows;
+  // For AMX, a slice of one panel fits the first-level cache.
+  const int slice_columns = in.uses_amx()           ? kSliceColumns / 2
+                            : num_rows <= kTileRows ? in.columns()
+                                                    : kSliceColumns;
   for (int column = 0; column < in.columns(); column += slice_columns) {
-    const int end_column = std::min(column + slice_columns, in.columns());
-    const bool is_last_slice = end_column == in.columns();
-    for (int tile = 0; tile < num_tiles; ++tile) {
-      const int row = first_row + tile * kTileRows;
-      float* tile_sums = sums + tile * kTileRows * kSumsStride;
-      TileProduct product{row, column, end_column - column, tile_sums, kSumsStride, column > 0};
-      for (const BlockPanel& panel : panels) {
-        // One tile goes at the speed of memory. Several share the fetching of the slice that comes next.
-        if (num_tiles == 1) {
-          const std::byte* next = &panel != &panels.back() ? (&panel + 1)->values : panels.front().next;
-          product.lookahead = Lookahead::streaming(panel.values, panel.at(end_column), next);
-        } else {
-          const std::byte* next = is_last_slice ? panel.next : panel.at(end_column);
-          product.lookahead =
-              Lookahead::shared(next, panel.at(end_column) - panel.at(column), row - first_row, num_rows);
-        }
-        multiply_tile(in, panel, product);
-        product.sums += kPanelWidth;
+    const Slice slice{in,       panels, first_row,
+                      num_rows, column, std::min(column + slice_columns, in.columns())};
+    for (int done = 0; done < num_rows; done += pass_rows) {
+      const int count = std::min(num_rows - done, pass_rows);
+      float* pass_sums = sums + done * kSumsStride;
+      for (size_t i = 0; i < panels.size(); ++i) {
+        float* own = pass_sums + i * kPanelWidth;
+        slice.multiply(panels[i], first_row + done, count, own);
+        if (!slice.is_last() || panels[i].output_scales == nullptr) continue;
+        for (int row = 0; row < count; ++row, own += kSumsStride)
+          scale(own, 1, panels[i].output_scales, kPanelWidth, own);
       }
-      if (!is_last_slice) continue;
-      for (int i = 0; i < in.tile_rows(row); ++i) finish(row + i, tile_sums + i * kSumsStride);
+      for (int i = 0; i < count && slice.is_last(); ++i)
+        finish(first_row + done + i, pass_sums + i * kSumsStride);
     }
   }
 }
@@ -57,8 +98,9 @@ void multiply_rows(const Operand& in, std::span<const BlockPanel> panels, int fi
 template <typename Finish>
 void multiply_block(const Operand& in, std::span<const BlockPanel> panels, const Block& block,
                     const Finish& finish) {
-  for (int done = 0; done < block.num_rows; done += kMaxBlockRows) {
-    multiply_rows(in, panels, block.first_row + done, std::min(block.num_rows - done, kMaxBlockRows), finish);
+  for (int done = 0; done < block.num_rows; done += max_block_rows(in)) {
+    multiply_rows(in, panels, block.first_row + done, std::min(block.num_rows - done, max_block_rows(in)),
+                  finish);
   }
 }
 
@@ -79,16 +121,15 @@ HWY_INLINE void write_sums(const float* sums, float factor, const float* addends
 
 int panels_a_block(int num_panels, int num_threads) {
   const int share = num_panels / (kBlocksAThread * num_threads);
-  return share >= kMaxBlockPanels ? kMaxBlockPanels : share >= 2 ? 2 : 1;
+  return share >= kMaxBlockPanels ? kMaxBlockPanels : share >= 2 ? 2 : kFewestBlockPanels;
 }
 
-Blocking::Blocking(int num_rows, int num_panels, int num_threads)
-    : num_rows_(num_rows), num_panels_(num_panels) {
+Blocking::Blocking(const Operand& in, int num_panels, int num_threads)
+    : num_rows_(in.num_rows()), num_panels_(num_panels) {
   const int wanted_row_blocks =
-      std::max(ceil_div(num_rows, kMaxBlockRows), kBlocksAThread * num_threads / num_panels);
-  block_rows_ =
-      std::max(round_up(ceil_div(num_rows, std::max(wanted_row_blocks, 1)), kTileRows), 2 * kTileRows);
-  num_row_blocks_ = ceil_div(num_rows, block_rows_);
+      std::max(ceil_div(num_rows_, max_block_rows(in)), kBlocksAThread * num_threads / num_panels);
+  block_rows_ = std::max(round_up(ceil_div(num_rows_, std::max(wanted_row_blocks, 1)), kBandRows), kBandRows);
+  num_row_blocks_ = ceil_div(num_rows_, block_rows_);
   block_panels_ = panels_a_block(num_panels * num_row_blocks_, num_threads);
 }
 
@@ -120,7 +161,7 @@ void project_block(const Operand& in, const MatrixPart& weights, const Block& bl
 }
 
 void project(const Operand& in, const PackedMatrix& weights, const Destination& out, ThreadPool& pool) {
-  const Blocking blocking(in.num_rows(), weights.num_panels(), pool.num_threads());
+  const Blocking blocking(in, weights.num_panels(), pool.num_threads());
   pool.for_each_in_runs(blocking.num_blocks(),
                         [&](int index, int) { project_block(in, {weights}, blocking.block(index), out); });
 }

@@ -7,8 +7,11 @@
 HWY_BEFORE_NAMESPACE();
 namespace qwick::cpu::HWY_NAMESPACE {
 
+// A block's outputs are whole runs of the next product's operand.
+constexpr int kFewestBlockPanels = ByteLine::kValues / kPanelWidth;
+
 struct Block {
-  int first_row = 0;  // of a tile
+  int first_row = 0;  // of a band
   int num_rows = 0;
   int first_panel = 0;
   int num_panels = 0;
@@ -17,7 +20,7 @@ struct Block {
 // Cuts a product so that every thread has several blocks.
 class Blocking {
  public:
-  Blocking(int num_rows, int num_panels, int num_threads);
+  Blocking(const Operand& in, int num_panels, int num_threads);
 
   int num_blocks() const { return num_row_blocks_ * ceil_div(num_panels_, block_panels_); }
   Block block(int index) const;

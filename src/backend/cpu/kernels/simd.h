@@ -14,7 +14,11 @@ namespace hn = hwy::HWY_NAMESPACE;
 
 constexpr hn::ScalableTag<float> kFloats;
 constexpr hn::ScalableTag<uint32_t> kWords;
+constexpr hn::ScalableTag<int32_t> kInts;
+constexpr hn::ScalableTag<uint8_t> kBytes;
 using Floats = hn::Vec<decltype(kFloats)>;
+using Words = hn::Vec<decltype(kWords)>;
+using Ints = hn::Vec<decltype(kInts)>;
 
 constexpr int kLanes = hn::MaxLanes(kFloats);
 constexpr int kCacheLineBytes = 64;
@@ -23,6 +27,15 @@ HWY_INLINE Floats splat(float value) { return hn::Set(kFloats, value); }
 HWY_INLINE Floats load(const float* values) { return hn::LoadU(kFloats, values); }
 HWY_INLINE void store(Floats vector, float* values) { hn::StoreU(vector, kFloats, values); }
 HWY_INLINE float sum_of(Floats vector) { return hn::ReduceSum(kFloats, vector); }
+
+HWY_INLINE Words splat_word(uint32_t word) { return hn::Set(kWords, word); }
+// Vector `index` of an array of any type.
+HWY_INLINE Words load_words(const void* values, int index) {
+  return hn::BitCast(kWords, hn::LoadU(kBytes, static_cast<const uint8_t*>(values) + index * sizeof(Words)));
+}
+HWY_INLINE void store_words(Words vector, void* values, int index) {
+  hn::StoreU(hn::BitCast(kBytes, vector), kBytes, static_cast<uint8_t*>(values) + index * sizeof(Words));
+}
 
 // For x <= 0, to about two units in the last place. Results too small to matter become 0, since subnormal
 // numbers are slow, and NaN stays NaN. Highway's Exp does neither, and takes twice the instructions.

@@ -59,7 +59,9 @@ void multiply(const Operand& in, const Panel& panel, const TileProduct& product)
   const uint32_t* line = in.line<Format::kDepth>(product.first_row, product.first_column);
   auto [ahead, ahead_stride, ahead_end, ahead_resume] = product.lookahead;
 
-  const int run_columns = Format::kHasScales ? std::min(kFp8Block, product.num_columns) : product.num_columns;
+  const int run_columns = panel.scales != nullptr && Format::kHasScales
+                              ? std::min(kFp8Block, product.num_columns)
+                              : product.num_columns;
   for (int done = 0; done < product.num_columns; done += run_columns) {
     Sums<Format, kRows> sums;
     for (const Value* end = values + run_columns * kPanelWidth; values < end; line += kRows * kLineWords) {
@@ -80,7 +82,8 @@ void multiply(const Operand& in, const Panel& panel, const TileProduct& product)
     }
     float factor = 1;
     if constexpr (Format::kHasScales) {
-      factor = panel.scales[(product.first_column + done) / kFp8Block] * Format::kScaleFactor;
+      factor = Format::kScaleFactor;
+      if (panel.scales != nullptr) factor *= panel.scales[(product.first_column + done) / kFp8Block];
     }
     sums.write(factor, product.adds || done > 0, product.sums, product.sums_stride);
   }

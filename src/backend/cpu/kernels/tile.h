@@ -1,18 +1,23 @@
 #pragma once
 
-// The innermost kernel of every product, attention's included: one tile of rows times one panel.
+// The innermost kernels of every product, attention's included: some rows times one panel.
 
+#include "backend/cpu/kernels/integer_layout.h"
 #include "backend/cpu/kernels/operand.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace qwick::cpu::HWY_NAMESPACE {
 
+// Products of many rows take this many columns at a time.
+constexpr int kSliceColumns = 1024;
+
 struct Panel {
   WeightFormat format = WeightFormat::kBf16;
   const std::byte* values = nullptr;
-  const float* scales = nullptr;  // one for each kFp8Block columns, if the format has them
+  const float* scales = nullptr;  // one for each kFp8Block columns, for block FP8
+  bool has_byte_dot = true;       // see Extensions
 
-  const std::byte* at(int column) const { return values + column * (kPanelWidth * value_bytes(format)); }
+  HWY_INLINE const std::byte* at(int column) const { return values + panel_bytes(format, column); }
 };
 
 // Memory to fetch ahead of its use: `stride` bytes of it for each cache line of the panel that is read.
@@ -34,19 +39,49 @@ struct Lookahead {
     return {next + bytes * first_row / num_rows,
             ceil_div(kCacheLineBytes * std::min(num_rows - first_row, kTileRows), num_rows)};
   }
+
+  // Fetches the next kSize bytes of a stream.
+  template <int kSize>
+  HWY_INLINE void fetch() {
+    if (end != nullptr && address >= end) {
+      address = resume;
+      end = nullptr;
+    }
+    HWY_UNROLL(32)
+    for (int i = 0; i < kSize; i += kCacheLineBytes) prefetch(address + i);
+    address += kSize;
+  }
 };
 
 struct TileProduct {
-  int first_row = 0;  // of a tile
+  int first_row = 0;  // of a tile or band
   int first_column = 0;
   int num_columns = 0;    // whole lines of the operand; whole blocks of scales, or part of one
-  float* sums = nullptr;  // [tile's rows, kPanelWidth]
+  float* sums = nullptr;  // [rows, kPanelWidth]
   int sums_stride = 0;
   bool adds = false;  // to what `sums` holds
   Lookahead lookahead;
 };
 
+// For floating-point weights.
 void multiply_tile(const Operand& in, const Panel& panel, const TileProduct& product);
+// For integer weights. The lookahead must be a streaming one.
+void multiply_band(const Operand& in, const Panel& panel, const TileProduct& product);
+
+#if HWY_TARGET == HWY_AVX3_ZEN4
+// Holds this thread's AMX tiles.
+class AmxSession {
+ public:
+  AmxSession();
+  ~AmxSession();
+  AmxSession(const AmxSession&) = delete;
+  AmxSession& operator=(const AmxSession&) = delete;
+
+  // For BF16, FP8 and integer weights, and up to kSliceColumns. It writes sums for a multiple of 32 rows, and
+  // fetches as many weights as it uses from the lookahead's `resume`.
+  static void multiply(const Operand& in, const Panel& panel, const TileProduct& product, int num_rows);
+};
+#endif
 
 }  // namespace qwick::cpu::HWY_NAMESPACE
 HWY_AFTER_NAMESPACE();
