@@ -1,6 +1,7 @@
 #include "cache/prefix_cache.h"
 
 #include <algorithm>
+#include <functional>
 #include <string_view>
 
 namespace qwick {
@@ -61,11 +62,22 @@ void supersede_above(const PrefixNode& node, SnapshotKind last_kind) {
   }
 }
 
-// A template rewrites a reply once a question follows, so the next turn parts from what was generated. That
-// turn may be a question on the side, such as for a title, so the reply stays until the new way is resumed.
+bool is_header(const Snapshot& snapshot) { return snapshot.kind == kTurn || snapshot.kind == kQuestion; }
+
+// Visits the snapshots of replies and tool loops from `node` down. Those past a question or a fork are
+// another conversation's.
+void for_each_reply(PrefixNode& node, const std::function<void(Snapshot&)>& visit) {
+  if (node.snapshot && node.snapshot->kind >= kQuestion) return;
+  if (node.snapshot) visit(*node.snapshot);
+  for (const auto& [token, child] : node.children) for_each_reply(*child, visit);
+}
+
+// A template rewrites the replies since a question once another follows, so the next turn parts from what was
+// generated. That turn may be a question on the side, such as for a title, so they stay until the new way is
+// resumed.
 void note_parting(const PrefixNode& header, int position) {
-  for (const auto& [token, reply] : header.children) {
-    if (reply->children.empty() && snapshot_of(*reply).kind == kEnd) snapshot_of(*reply).parted_at = position;
+  for (const auto& [token, child] : header.children) {
+    for_each_reply(*child, [&](Snapshot& snapshot) { snapshot.parted_at = position; });
   }
 }
 
@@ -75,10 +87,17 @@ void supersede_parted_replies(const PrefixNode& resumed) {
   };
   for (const PrefixNode* node = &resumed; node->begin > 0 && !is_fork(*node); node = node->parent) {
     for (const auto& [token, sibling] : node->parent->children) {
-      if (sibling->snapshot && sibling->snapshot->parted_at == node->begin)
-        sibling->snapshot->is_passed = true;
+      if (sibling == node) continue;
+      for_each_reply(*sibling, [&](Snapshot& snapshot) {
+        if (snapshot.parted_at == node->begin) snapshot.is_passed = true;
+      });
     }
   }
+}
+
+// The end of a superseded branch comes first, and then the one that has been idle longest.
+std::pair<bool, uint64_t> branch_worth(const PrefixNode& tip) {
+  return {!tip.children.empty() || !snapshot_of(tip).is_superseded(), tip.last_used};
 }
 
 void touch_path(PrefixNode& last, uint64_t now) {
@@ -120,7 +139,7 @@ Lookup PrefixCache::look_up(std::span<const TokenId> tokens) {
   } else if (lookup.source != nullptr) {
     const Snapshot& snapshot = snapshot_of(*lookup.source);
     lookup.length = lookup.source->end();
-    lookup.is_next_turn = snapshot.num_hits == 0 && (snapshot.kind == kTurn || snapshot.kind == kQuestion);
+    lookup.is_next_turn = snapshot.num_hits == 0 && is_header(snapshot);
     lookup.last = lookup.source;
   }
   return lookup;
@@ -146,8 +165,8 @@ Lease PrefixCache::open(std::span<const TokenId> tokens, const Lookup& lookup, i
   ++now_;
   Lease lease;
   if (lookup.source != nullptr) {
-    note_hit(*lookup.source, is_new);
-    if (lookup.is_next_turn && lookup.parts) note_parting(*lookup.source, lookup.num_matched);
+    touch_path(*lookup.source, now_);
+    if (is_new) note_hit(lookup);
     lease.is_proven = snapshot_of(*lookup.source).kind <= kQuestion;
   }
   // Making room may evict the very nodes that are being resumed, so their pages are held first. A partly
@@ -208,6 +227,12 @@ void PrefixCache::keep(const Lease& lease, std::span<const TokenId> tokens, Snap
   PrefixNode& node = tree_.insert(tokens, lease.pages);
   touch_path(node, now_);
   if (kind >= kPromptEnd && kind <= kQuestion) supersede_above(node, kind);
+  // A tool loop that resumed at its question, as the first reply came back changed, has made no fork of it.
+  if (PrefixNode* above = previous_snapshot(node); kind == kTurn && above != nullptr &&
+                                                   snapshot_of(*above).kind == kQuestion &&
+                                                   snapshot_of(*above).num_hits == 1) {
+    snapshot_of(*above).num_hits = 0;
+  }
   if (node.snapshot) {
     node.snapshot->kind = std::max(node.snapshot->kind, kind);
     if (kind != kInterval) node.snapshot->is_passed = false;
@@ -217,6 +242,7 @@ void PrefixCache::keep(const Lease& lease, std::span<const TokenId> tokens, Snap
                      .slot = slot,
                      .is_passed = kind == kInterval,
                      .is_proven = lease.is_proven,
+                     .last_hit = now_,
                      .fingerprint = fingerprint_of(tokens)};
     ++num_snapshots_;
     if (slot != kNoSlot) ++num_snapshot_slots_;
@@ -251,15 +277,17 @@ std::vector<PrefixCache::Place> PrefixCache::pages_of(const Lookup& lookup) {
   return places;
 }
 
-void PrefixCache::note_hit(PrefixNode& source, bool is_new) {
-  touch_path(source, now_);
-  if (!is_new) return;
+void PrefixCache::note_hit(const Lookup& lookup) const {
+  PrefixNode& source = *lookup.source;
   Snapshot& snapshot = snapshot_of(source);
-  ++snapshot.num_hits;
+  // Regenerating a reply makes no fork of its header.
+  if (lookup.parts || !is_header(snapshot)) ++snapshot.num_hits;
+  snapshot.last_hit = now_;
   snapshot.is_proven = true;
   snapshot.parted_at = 0;
   if (snapshot.kind == kEnd) supersede_above(source, kTurn);
   supersede_parted_replies(source);
+  if (lookup.is_next_turn && lookup.parts) note_parting(source, lookup.num_matched);
 }
 
 int32_t PrefixCache::resume_slot(PrefixNode* source) {
@@ -310,7 +338,10 @@ PrefixCache::Worth PrefixCache::worth(const PrefixNode& node) const {
   const Snapshot& snapshot = snapshot_of(node);
   const bool is_landmark = snapshot.kind == kQuestion || snapshot.kind == kShared || snapshot.num_hits > 1;
   const double tokens = saved_tokens(node) + (is_landmark ? kLandmarkTokens : 0);
-  return {!snapshot.is_superseded(), tokens / static_cast<double>(now_ - node.last_used + 1)};
+  // A fork that its conversation has left behind is kept young only by those that resume at it.
+  const bool is_behind = snapshot.kind == kFork || (snapshot.is_passed && snapshot.num_hits > 1);
+  const uint64_t age = now_ - (is_behind ? snapshot.last_hit : node.last_used);
+  return {!snapshot.is_superseded(), tokens / static_cast<double>(age + 1)};
 }
 
 PrefixNode* PrefixCache::least_worth(bool is_on_host) {
@@ -337,22 +368,22 @@ void PrefixCache::evict_for_slot(PrefixNode& victim) {
   }
 }
 
-// Every page saves the same work, so the oldest branch gives up its own, from the tip.
+// Every page saves the same work, so the branch that is worth least gives up its own, from the tip.
 void PrefixCache::evict_for_pages() {
   const auto is_tip = [](const PrefixNode& node) {
     return !node.has_host_pages &&
            std::ranges::all_of(node.children, [](const auto& child) { return child.second->has_host_pages; });
   };
   PrefixNode* victim = least(tree_.nodes(), is_tip, [&](const PrefixNode& node) {
-    return std::pair(num_leases_[node.pages.back()] > 0, node.last_used);
+    return std::pair(num_leases_[node.pages.back()] > 0, branch_worth(node));
   });
   const auto num_pages = std::ssize(victim->pages);
   if (num_pages <= host_pages_.capacity() && (!victim->children.empty() || is_worth_spilling(*victim))) {
     if (num_pages <= host_pages_.num_free()) return spill_pages(*victim);
     PrefixNode* rival = least(
         tree_.nodes(), [](const PrefixNode& node) { return node.has_host_pages && node.children.empty(); },
-        [](const PrefixNode& node) { return node.last_used; });
-    if (rival != nullptr && rival->last_used <= victim->last_used) victim = rival;
+        branch_worth);
+    if (rival != nullptr && branch_worth(*rival) <= branch_worth(*victim)) victim = rival;
   }
   while (!victim->children.empty()) victim = victim->children.begin()->second;
   evict(*victim);

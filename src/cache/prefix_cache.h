@@ -93,7 +93,7 @@ class PrefixCache {
   using Worth = std::pair<bool, double>;
 
   static std::vector<Place> pages_of(const Lookup& lookup);
-  void note_hit(PrefixNode& source, bool is_new);
+  void note_hit(const Lookup& lookup) const;
   int32_t resume_slot(PrefixNode* source);
   void resume_pages(std::span<const Place> places, int length, Lease& lease);
   void fetch(Transfer::Kind kind, Place from, int32_t to);

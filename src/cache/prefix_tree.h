@@ -38,7 +38,8 @@ struct Snapshot {
   bool is_passed = false;  // its conversation has a later one
   bool is_proven = false;  // its conversation has been resumed before
   int num_hits = 0;
-  int parted_at = 0;       // of a reply: where the next turn went another way, if it did
+  uint64_t last_hit = 0;   // or when it was taken
+  int parted_at = 0;       // of a reply or tool loop: where the next turn went another way, if it did
   size_t fingerprint = 0;  // of the tokens just before it
 
   // One that several requests have resumed from is a fork, whatever it was taken for.

@@ -11,7 +11,7 @@ namespace {
 using testing::HasSubstr;
 using Tokens = std::vector<TokenId>;
 
-constexpr int kWindow = 60000;
+constexpr int kWindow = 65536;
 constexpr int kHeaderTokens = 3;
 constexpr int kThinkTokens = 2;  // that a prompt ends with
 
@@ -72,11 +72,11 @@ class Conversation {
   void add_reply(Tokens reply) { messages_.push_back({Role::kAssistant, std::move(reply)}); }
 
   // Returns the prompt tokens computed.
-  int take_turn(Rig& rig) {
+  int take_turn(Rig& rig, bool changes_reply = false) {
     const Request next = request();
     const Transcript& reply = rig.serve(next);
     EXPECT_EQ(reply.tokens, served_alone(next, 0, kWindow).tokens);
-    add_reply(reply.tokens);
+    add_reply(changes_reply ? Tokens(reply.tokens.size(), 3) : reply.tokens);
     return static_cast<int>(next.prompt.size()) - reply.savings.cached_tokens;
   }
 
@@ -106,7 +106,7 @@ INSTANTIATE_TEST_SUITE_P(StepsInFlight, ReuseTest, testing::Values(1, 2));
 
 TEST_P(ReuseTest, AToolResultCostsItselfAndANewQuestionResumesFromTheLastOne) {
   Rig rig(caching_plan(5), GetParam());
-  Conversation conversation = start(5000);
+  Conversation conversation = start(50000);
   conversation.take_turn(rig);
   const int question_end = conversation.request().boundaries[2].position + kHeaderTokens;
   for (int step = 0; step < 30; ++step) {
@@ -176,16 +176,80 @@ TEST_P(ReuseTest, RequestsAndChoicesThatStartTogetherComputeTheirPrefixOnce) {
     plan.cache.slot_bytes = slot_bytes;
     Rig rig(plan, GetParam());
     const Tokens shared = fresh(20000);
-    for (int i = 0; i < 4; ++i) {
+    for (int i = 0; i < 8; ++i) {
       Request request = raw(shared);
       request.prompt.insert(request.prompt.end(), 100, i);
-      request.num_choices = 2;
+      request.num_choices = i < 4 ? 2 : 1;
       rig.add(request);
     }
     const RequestId other = rig.add(raw(fresh(10)));
     rig.finish();
-    EXPECT_EQ(rig.num_rows(), 20000 + 4 * 101 + 10);
+    EXPECT_EQ(rig.num_rows(), 20000 + 4 * 101 + 4 * 100 + 10);
     EXPECT_EQ(rig.replies[other][0].finish, Finish::kLength);
+  }
+}
+
+TEST_P(ReuseTest, AnIdleParentOutlivesEightSubAgentsAndARequestForATitle) {
+  // With room for them all, and on a card too small for that, which spills.
+  for (const bool spills : {false, true}) {
+    MemoryPlan plan = spills ? caching_plan(12, 1100) : caching_plan(32, 2400);
+    plan.cache.num_host_slots = spills ? 16 : 0;
+    plan.cache.num_host_pages = spills ? 2000 : 0;
+    Rig rig(plan, GetParam());
+    Conversation parent = start(3000);
+    for (int step = 0; step < 4; ++step) {
+      parent.take_turn(rig);
+      parent.add_result(fresh(11750));
+    }
+    parent.take_turn(rig);
+
+    std::vector helpers(8, Conversation(fresh(20000)));
+    for (Conversation& helper : helpers) helper.ask(fresh(100));
+    for (int step = 0; step < 6; ++step) {
+      const size_t first = rig.replies.size();
+      const int rows_before = rig.num_rows();
+      for (const Conversation& helper : helpers) rig.add(helper.request());
+      rig.finish();
+      if (step == 0) {
+        EXPECT_LE(rig.num_rows() - rows_before, 20000 + 8 * (100 + 64));
+      }
+      for (size_t i = 0; i < helpers.size(); ++i) {
+        helpers[i].add_reply(rig.replies[first + i][0].tokens);
+        helpers[i].add_result(fresh(400));
+      }
+    }
+    Conversation title = parent;
+    title.ask(fresh(30));
+    if (!spills) title.take_turn(rig);
+    start(100).take_turn(rig);
+
+    parent.add_result(fresh(300));
+    EXPECT_LE(parent.take_turn(rig), 300 + 24 + 64);
+    EXPECT_EQ(rig.num_transfers(Transfer::kFromHost) > 0, spills);
+  }
+}
+
+TEST_P(ReuseTest, ToolLoopsThatAQuestionHasSupersededGoBeforeAnIdleConversation) {
+  // Short of slots, and then of pages. The first reply of a loop may come back changed, or be regenerated.
+  for (const MemoryPlan& plan : {caching_plan(14), caching_plan(64, 260)}) {
+    for (const int kind : {0, 1, 2}) {
+      Rig rig(plan, GetParam());
+      Conversation idle = start(1000);
+      idle.take_turn(rig);
+      Conversation busy = start(500);
+      for (int question = 0; question < 12; ++question) {
+        if (kind == 2) rig.serve(busy.request());
+        for (int step = 0; step < 3; ++step) {
+          busy.take_turn(rig, kind == 1 && step == 0);
+          busy.add_result(fresh(300));
+        }
+        busy.take_turn(rig);
+        busy.ask(fresh(40));
+      }
+      idle.add_result(fresh(100));
+      EXPECT_LE(idle.take_turn(rig), 100 + kHeaderTokens + kThinkTokens + 1)
+          << plan.cache.num_slots << " slots, kind " << kind;
+    }
   }
 }
 
