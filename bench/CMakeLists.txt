@@ -20,6 +20,10 @@ target_link_libraries(grammar_bench PRIVATE qwick_chat qwick_engine CLI11::CLI11
 add_executable(scheduler_bench scheduler_bench.cc)
 target_link_libraries(scheduler_bench PRIVATE qwick_engine)
 
+add_executable(pause_bench pause_bench.cc)
+target_compile_options(pause_bench PRIVATE -O1)
+target_link_libraries(pause_bench PRIVATE qwick_engine CLI11::CLI11)
+
 add_executable(chat_bench chat_bench.cc)
 target_compile_options(chat_bench PRIVATE -O1)
 target_link_libraries(chat_bench PRIVATE qwick_chat qwick_engine)

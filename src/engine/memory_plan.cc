@@ -13,7 +13,9 @@
 namespace qwick {
 namespace {
 
+// By default the last tenth of a card is left to others, unless the weights would then leave less than this.
 constexpr double kDefaultUtilization = 0.9;
+constexpr size_t kAmpleBytes = size_t{8} << 30;
 // Of the free memory, this much stays free for the driver, libraries and the rest of the program.
 constexpr size_t kMostHeadroomBytes = size_t{1} << 30;
 // A slot is worth its memory if it can be given pages for about this many tokens.
@@ -33,6 +35,7 @@ constexpr int kFewestChosenRows = 256;
 constexpr int kShortestWindow = 2;
 constexpr int kMostSlots = 1 << 14;
 constexpr int kMostRows = 1 << 20;
+constexpr int kFewSequences = 4;
 // A megapixel, in which a screenshot can still be read.
 constexpr int kFewestChosenPictureTokens = 1024;
 constexpr int kMostPictureTokens = 1 << 16;
@@ -97,12 +100,14 @@ class Planner {
     budget_ = memory.free_bytes - std::min(kMostHeadroomBytes, memory.free_bytes / 16);
     budget_words_ = fmt::format("{} of {} are free on {}", format_bytes(memory.free_bytes),
                                 format_bytes(memory.total_bytes), traits_.description);
-    const double utilization =
-        options.gpu_memory_utilization.value_or(traits_.grows_on_demand ? 1 : kDefaultUtilization);
+    const double ample =
+        static_cast<double>(weight_bytes() + kAmpleBytes) / static_cast<double>(memory.total_bytes);
+    const double utilization = options.gpu_memory_utilization.value_or(
+        traits_.grows_on_demand ? 1 : std::max(kDefaultUtilization, ample));
     const auto share = static_cast<size_t>(utilization * static_cast<double>(memory.total_bytes));
     if (share < budget_ && !options.kv_cache_memory_bytes) {
       budget_ = share;
-      budget_words_ += fmt::format(", and --gpu-memory-utilization is {}", utilization);
+      budget_words_ += fmt::format(", and --gpu-memory-utilization is {:.3}", utilization);
     }
   }
 
@@ -167,6 +172,10 @@ class Planner {
     return footprint;
   }
 
+  size_t weight_bytes() const {
+    return footprint_of({1, 1, 1, kShortestWindow, options_.kv_format, has_mtp_layer_}).weight_bytes;
+  }
+
   // A picture is scaled down to the cap, so by default encoding gets no more than an eighth of what the
   // weights leave.
   void choose_vision() {
@@ -178,15 +187,12 @@ class Planner {
         std::clamp<int64_t>(tower_->max_picture_pixels / kTokenSide / kTokenSide, 1, kMostPictureTokens));
     if (traits_.default_max_picture_tokens > 0) most = std::min(most, traits_.default_max_picture_tokens);
     most = std::min(most, options_.max_model_len.value_or(config_.max_positions) / 2);
-    const size_t weight_bytes =
-        footprint_of({1, 1, 1, kShortestWindow, options_.kv_format, has_mtp_layer_}).weight_bytes;
-    while (most / 2 >= kFewestChosenPictureTokens && weight_bytes + 8 * scratch_bytes(most) > budget_)
-      most /= 2;
+    const size_t spare = budget_ - std::min(budget_, weight_bytes());
+    while (most / 2 >= kFewestChosenPictureTokens && 8 * scratch_bytes(most) > spare) most /= 2;
     max_picture_tokens_ = options_.max_picture_tokens.value_or(most);
     vision_.scratch_bytes = scratch_bytes(max_picture_tokens_);
 
-    const size_t host_bytes =
-        traits_.has_own_memory ? host_memory().free_bytes : budget_ - std::min(budget_, weight_bytes);
+    const size_t host_bytes = traits_.has_own_memory ? host_memory().free_bytes : spare;
     vision_.cache_bytes = std::max(std::min(host_bytes / 16, kMostPictureCacheBytes),
                                    2 * unready_bytes(max_picture_tokens_, vision_.width));
     const size_t shared_bytes = traits_.has_own_memory ? 0 : vision_.cache_bytes;
@@ -298,14 +304,15 @@ class Planner {
         num_slots > 0 ? fmt::format(" Set --max-num-seqs below {}, or leave it out.", num_slots + 1) : "");
   }
 
-  // A window that nobody asked for leaves the slots an eighth of the memory, so that requests can still share
-  // a step on a small card.
+  // A window that nobody asked for leaves the slots an eighth of the memory, or a quarter for the first few,
+  // so that requests can still share a step on a small card.
   int choose_fewest_sequences(const MemoryPlan& smallest, int most_sequences) const {
     if (options_.max_num_seqs || options_.max_model_len) return smallest.max_sequences;
-    const size_t allowance = smallest.total_bytes() + (budget_ - smallest.total_bytes()) / 8;
+    const size_t spare = budget_ - smallest.total_bytes();
     return largest(2, most_sequences, [&](int count) {
       const MemoryPlan plan = with(count, kShortestWindow, 1);
-      return fits(plan) && plan.total_bytes() <= allowance;
+      return fits(plan) &&
+             plan.total_bytes() <= smallest.total_bytes() + spare / (count <= kFewSequences ? 4 : 8);
     });
   }
 

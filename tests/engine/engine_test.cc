@@ -62,6 +62,20 @@ TEST(MemoryPlan, ASmallCardGetsAShorterWindowAndAFewSlots) {
   EXPECT_LT(plan.state_bytes(), plan.kv_bytes());
 }
 
+TEST(MemoryPlan, ACardThatItsModelNearlyFillsStillRunsFourRequestsInAUsefulWindow) {
+  for (const auto& [name, gibibytes] :
+       {std::pair("Qwen3.5-4B", 12), {"Qwen3.5-9B", 24}, {"Qwen3.5-27B-FP8", 40}}) {
+    Card card(name, gibibytes);
+    card.backend.own_traits = {"a small card", 2, 2048, 32, 0, true};
+    card.tower = &card.model.vision()->config;
+    const MemoryPlan plan = card.plan();
+    EXPECT_GE(plan.max_sequences, 4);
+    EXPECT_GT(plan.limits.num_slots, plan.max_sequences);
+    EXPECT_GT(plan.limits.max_length, 40000);
+    EXPECT_LT(plan.total_bytes(), card.backend.own_memory.free_bytes - kGiB / 2);
+  }
+}
+
 TEST(MemoryPlan, NamesTheLargestWindowThatFits) {
   const Card card("Qwen3.5-9B", 24);
   const std::string message = card.refusal({.max_model_len = 262144});
