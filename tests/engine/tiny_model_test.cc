@@ -1,8 +1,11 @@
 // The scheduler and the real back end together, held to the reference's replies on the tiny model.
 
+#include <gmock/gmock.h>
+
 #include <cmath>
 #include <fstream>
 #include <nlohmann/json.hpp>
+#include <set>
 
 #include "backend/device.h"
 #include "checkpoint/checkpoint.h"
@@ -46,9 +49,14 @@ class TinyModel {
   explicit TinyModel(MemoryPlan plan, const ConfigOverrides& overrides = {})
       : model_("tiny-model/model", LoadFormat::kSafetensors, overrides),
         decoder_(*backend_, model_.config(), model_.tensors(), plan.limits, plan.cache.num_pages),
-        rules_{model_.config().vocab_size, plan.limits.max_length, {nullptr, model_.config().end_tokens}},
+        rules_{model_.config().vocab_size,
+               plan.limits.max_length,
+               {nullptr, model_.config().end_tokens},
+               plan.max_picture_tokens},
         scheduler_(with_host_tier(plan)) {
     decoder_.poison_caches();
+    if (plan.limits.has_vision)
+      encoder_ = std::make_unique<PictureEncoder>(*backend_, *model_.vision(), plan.max_picture_tokens);
   }
   // With neither a prefix cache nor drafts.
   TinyModel(const StepLimits& limits, int num_pages, const ConfigOverrides& overrides = {})
@@ -63,7 +71,7 @@ class TinyModel {
     return next_id_++;
   }
 
-  void step() { run_round(scheduler_, decoder_, *backend_, max_steps_in_flight_); }
+  void step() { run_turn(scheduler_, decoder_, encoder_.get(), *backend_, max_steps_in_flight_); }
 
   // Serves the requests at once.
   std::vector<Transcript> serve(const std::vector<Request>& requests) {
@@ -106,6 +114,7 @@ class TinyModel {
   const std::unique_ptr<Backend> backend_ = open_backend({.device = test_device()});
   const int max_steps_in_flight_ = backend_->traits().max_steps_in_flight;
   Decoder decoder_;
+  std::unique_ptr<PictureEncoder> encoder_;
   const ModelRules rules_;
   Scheduler scheduler_;
   RequestId next_id_ = 0;
@@ -185,6 +194,63 @@ TEST(TinyModel, DraftsAndTheCacheChangeNoReplyWithEitherKvFormat) {
   }
 }
 
+// "Describe the picture.", of a square of this colour on white, with thinking.
+Request about_a_square(std::array<uint8_t, 3> colour, int rows, int columns) {
+  const auto decode = [=](const std::stop_token&) {
+    const auto pixels = std::make_shared<std::vector<uint8_t>>(frame_bytes(rows * columns), 255);
+    for (size_t y = 20; y < 100; ++y) {
+      for (size_t x = 20; x < 100; ++x)
+        std::ranges::copy(colour, &(*pixels)[3 * (y * columns * kTokenSide + x)]);
+    }
+    return MediaPixels{*pixels, pixels};
+  };
+  Request request{
+      .prompt = {1991, 349, 198, 1999, 2000, 1050, 295, 812, 13, 1992, 198, 1991, 380, 198, 2014, 198},
+      .max_tokens = 40,
+      .sampling = {.temperature = 0},
+      .num_top_logprobs = 0,
+      .media = {{4, rows, columns, {colour[0], colour[1], colour[2]}, decode}}};
+  request.prompt.insert(request.prompt.begin() + 4, rows * columns, kImageToken);
+  return request;
+}
+
+TEST(TinyModel, PicturesWithDraftsTheCacheABatchAndSmallChunksGiveThePlainReplies) {
+  const auto seeing = [](MemoryPlan plan) {
+    plan.limits.has_vision = true;
+    plan.max_picture_tokens = 200;
+    plan.vision = {.width = 256, .cache_bytes = 4 * unready_bytes(200, 256)};
+    return plan;
+  };
+  std::vector<Request> requests;
+  for (const auto colour : {std::array<uint8_t, 3>{220, 30, 30}, {30, 170, 50}, {30, 60, 220}}) {
+    requests.push_back(about_a_square(colour, 8, 8));
+    requests.push_back(about_a_square(colour, 9, 13));
+  }
+  TinyModel plain(seeing({{512, 1, 1, 256}, 1, {1, 4, 1, 1, false}, {DraftMethod::kOff}}));
+  const std::vector<Transcript> expected = plain.serve(requests);
+  EXPECT_EQ(std::set({expected[0].tokens, expected[2].tokens, expected[4].tokens}).size(), 3);
+
+  MemoryPlan plan = seeing(with_everything(6, 256, 64, {DraftMethod::kMtp, 3}));
+  plan.limits.max_rows = 50;
+  TinyModel model(plan);
+  for (const bool is_cached : {false, true}) {
+    const std::vector<Transcript> replies = model.serve(requests);
+    for (size_t i = 0; i < requests.size(); ++i) {
+      const auto [cached_tokens, accepted, rejected, encoded] = replies[i].savings;
+      ASSERT_EQ(replies[i].tokens, expected[i].tokens);
+      EXPECT_EQ(replies[i].finish, Finish::kEndToken);
+      EXPECT_THAT(replies[i].logprobs,
+                  testing::Pointwise(testing::FloatNear(kLogprobTolerance), expected[i].logprobs));
+      EXPECT_GT(accepted, rejected);
+      EXPECT_EQ(encoded, is_cached ? 0 : 1);
+      if (!is_cached) {
+        EXPECT_EQ(cached_tokens, 0);
+      }
+    }
+  }
+}
+
+// tests/parity/test_mix_parity.py holds the log-probabilities that this records to transformers'.
 TEST(TinyModel, EveryReplyInARandomMixIsThePlainColdOneAndNothingLeaks) {
   constexpr int kWindow = 448;
   constexpr int kNumRequests = 16;
@@ -193,11 +259,13 @@ TEST(TinyModel, EveryReplyInARandomMixIsThePlainColdOneAndNothingLeaks) {
   const ConfigOverrides every_expert{R"({"num_experts_per_tok": 4})"};
   TinyModel cold({512, 1, 1, kWindow}, pages_for(kWindow), every_expert);
   Savings sum;
+  nlohmann::json record;
   for (const DraftMethod method : {DraftMethod::kMtp, DraftMethod::kCopy}) {
     Dice dice(static_cast<int>(method));
     TinyModel model(with_everything(3, kWindow, 10, {method, 5}), every_expert);
     std::vector<Request> requests;
     std::vector<Transcript> replies(kNumRequests);
+    std::vector<Transcript> cold_replies;
     std::vector<TokenId> past = std::ranges::max(text_cases(kWindow - 100), {}, [](const Case& each) {
                                   return each.prompt.size();
                                 }).prompt;
@@ -207,12 +275,13 @@ TEST(TinyModel, EveryReplyInARandomMixIsThePlainColdOneAndNothingLeaks) {
       request.seed = id;
       request.max_tokens = dice.between(10, 50);
       request.num_top_logprobs = 0;
+      cold_replies.push_back(cold.serve({request})[0]);
       model.add(request, {&replies[id], 1});
       for (int i = dice.between(0, 40); i > 0 && !model.scheduler().is_idle(); --i) model.step();
       if (dice.one_in(5)) model.scheduler().cancel(id);
       const int chosen = dice.between(std::max(id - 2, 0), id);
       past = requests[chosen].prompt;
-      past.insert(past.end(), replies[chosen].tokens.begin(), replies[chosen].tokens.end());
+      past.insert(past.end(), cold_replies[chosen].tokens.begin(), cold_replies[chosen].tokens.end());
     }
     model.serve({});
     model.scheduler().cache().clear();
@@ -220,18 +289,20 @@ TEST(TinyModel, EveryReplyInARandomMixIsThePlainColdOneAndNothingLeaks) {
 
     for (int id = 0; id < kNumRequests; ++id) {
       const Transcript& reply = replies[id];
-      Transcript expected = cold.serve({requests[id]})[0];
+      Transcript& expected = cold_replies[id];
+      record.push_back({{"prompt", requests[id].prompt},
+                        {"tokens", expected.tokens},
+                        {"cold", expected.logprobs},
+                        {"mixed", reply.logprobs}});
       if (reply.finish == Finish::kCancelled) expected.tokens.resize(reply.tokens.size());
       ASSERT_EQ(reply.tokens, expected.tokens);
-      for (size_t i = 0; i < reply.tokens.size(); ++i) {
-        EXPECT_NEAR(reply.logprobs[i], expected.logprobs[i], kLogprobTolerance) << id << ", token " << i;
-      }
       sum.cached_tokens += reply.savings.cached_tokens;
       sum.accepted_drafts += reply.savings.accepted_drafts;
       sum.rejected_drafts += reply.savings.rejected_drafts;
     }
   }
   EXPECT_GT(std::min({sum.cached_tokens, sum.accepted_drafts, sum.rejected_drafts}), 100);
+  RecordProperty("replies", record.dump());
 }
 
 // Two samples of replies with different seeds, compared by a chi-squared test on the tokens that drafts
