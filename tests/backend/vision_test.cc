@@ -52,10 +52,15 @@ class VisionCase {
     });
   }
 
-  // Scores have a deviation of about `sharpness`.
-  void attend(float sharpness = 2.5F) {
+  // Scores have a deviation of about `sharpness`. They are lowered by about `sinking` squared over 8, through
+  // the column of each head that RoPE turns least.
+  void attend(float sharpness = 2.5F, float sinking = 0) {
     VisionStageTensors tensors = draw_stage(shape_.width, 3 * shape_.width, shape_.width, shape_.width);
     for (float& gain : tensors.norm.gain) gain *= std::sqrt(sharpness);
+    for (int column = shape_.head_size - 1; column < shape_.width; column += shape_.head_size) {
+      tensors.input.bias[column] += sinking;
+      tensors.input.bias[shape_.width + column] -= sinking;
+    }
     solve(&VisionReference::attend, tensors);
     run("attend", [&](Trial& trial) {
       const VisionStageWeights weights = load(trial.backend, tensors);
@@ -239,6 +244,12 @@ TEST(Vision, EachStageHasItsOwnGelu) {
 TEST(Vision, SharpAttention) {
   VisionCase(kHeadsOf64, {{18, 30}}).attend(30);
   VisionCase(kHeadsOf72, {{14, 22}}).attend(30);
+}
+
+// The first has a few scores whose powers overflow, at any key, and the second only such as underflow.
+TEST(Vision, ScoresBeyondTheRangeOfTheirPowers) {
+  VisionCase(kHeadsOf64, {{18, 30}}).attend(16);
+  VisionCase(kHeadsOf64, {{10, 14}}).attend(1, 40);
 }
 
 TEST(Vision, ManyPatches) {

@@ -3,7 +3,7 @@
 // What the attention kernels share: a tile's queries, the running softmax, and writing the result.
 
 #include "backend/cuda/attention.h"
-#include "backend/cuda/mma.cuh"
+#include "backend/cuda/running_softmax.cuh"
 
 namespace qwick::cuda {
 
@@ -86,30 +86,7 @@ class RunningAttention {
         }
       }
     }
-    float shrink[2];
-#pragma unroll
-    for (int i = 0; i < 2; ++i) {
-      float largest = -INFINITY;
-#pragma unroll
-      for (const auto& four : scores) largest = fmaxf(largest, fmaxf(four[2 * i], four[2 * i + 1]));
-      largest = fmaxf(lane_max<4>(largest) * scale_, largest_[i]);
-      shrink[i] = fast_exp2(largest_[i] - largest);
-      largest_[i] = largest;
-      float sum = 0;
-#pragma unroll
-      for (auto& four : scores) {
-        four[2 * i] = fast_exp2(four[2 * i] * scale_ - largest);
-        four[2 * i + 1] = fast_exp2(four[2 * i + 1] * scale_ - largest);
-        sum += four[2 * i] + four[2 * i + 1];
-      }
-      sums_[i] = sums_[i] * shrink[i] + sum;
-    }
-    if (__all_sync(kAllLanes, shrink[0] == 1 && shrink[1] == 1)) return;
-#pragma unroll
-    for (auto& four : output) {
-#pragma unroll
-      for (int i = 0; i < 4; ++i) four[i] *= shrink[i / 2];
-    }
+    softmax_.weigh(scores, scale_, output);
   }
 
   __device__ void write(const QueryTile& tile, int first_column) const {
@@ -117,14 +94,14 @@ class RunningAttention {
     const int column = first_column + 2 * (lane_index() % 4);
 #pragma unroll
     for (int i = 0; i < 2; ++i) {
-      const float sum = lane_sum<4>(sums_[i]);
+      const float sum = lane_sum<4>(softmax_.sums[i]);
       const float inverse = sum == 0 ? 0 : attention.value_scale / sum;
       const int query = own_query(i);
       if (query > tile.last_query()) continue;
       if (tile.tile.first_partial >= 0) {
         const int at =
             (tile.tile.first_partial + tile.token(query)) * attention.shape.num_heads + tile.head(query);
-        if (column == 0) attention.partials.log_sums[at] = largest_[i] + __log2f(sum);
+        if (column == 0) attention.partials.log_sums[at] = softmax_.largest[i] + __log2f(sum);
 #pragma unroll
         for (int fragment = 0; fragment < kColumns / 8; ++fragment) {
           store_as(attention.partials.outputs + at * kHeadSize + column + 8 * fragment,
@@ -163,8 +140,7 @@ class RunningAttention {
   int first_key_;
   float scale_;
   int last_keys_[2];
-  float largest_[2] = {-1e30F, -1e30F};  // finite, for a query that sees none of the keys
-  float sums_[2] = {};
+  RunningSoftmax softmax_;
 };
 
 }  // namespace qwick::cuda

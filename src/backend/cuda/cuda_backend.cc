@@ -11,6 +11,7 @@
 #include "backend/cuda/resources.h"
 #include "backend/cuda/step_queue.h"
 #include "backend/cuda/transfers.h"
+#include "backend/cuda/vision_encoding.h"
 #include "base/error.h"
 
 namespace qwick::cuda {
@@ -104,6 +105,13 @@ class CudaBackend : public Backend {
     copy(work_->frequencies, config.rope_frequencies.data(), std::span(config.rope_frequencies).size_bytes());
     shape_ = &work_->steps.shape();
     transfers_.add_region(Transfer::kSlot, step().cursors, sizeof(SlotCursor));
+  }
+
+  std::unique_ptr<VisionBackend> open_vision(const VisionShape& shape, int max_patches) override {
+    return cuda::open_vision(gpu_, shape, max_patches);
+  }
+  size_t vision_bytes(const VisionShape& shape, int max_patches) const override {
+    return cuda::vision_bytes(gpu_, shape, max_patches);
   }
 
   std::unique_ptr<Matrix> load_matrix(const StoredMatrix& stored) override {
