@@ -17,6 +17,10 @@ add_executable(grammar_bench grammar_bench.cc)
 target_compile_options(grammar_bench PRIVATE -O1)
 target_link_libraries(grammar_bench PRIVATE qwick_chat qwick_engine CLI11::CLI11)
 
+add_executable(media_bench media_bench.cc)
+target_compile_options(media_bench PRIVATE -O1)
+target_link_libraries(media_bench PRIVATE qwick_media CLI11::CLI11)
+
 add_executable(scheduler_bench scheduler_bench.cc)
 target_link_libraries(scheduler_bench PRIVATE qwick_engine)
 

@@ -85,7 +85,11 @@ class JpegReader {
   // Cameras and editors leave many harmless flaws. These ones lose pixels.
   static void judge_warning(j_common_ptr info, int /*level*/) {
     const int code = info->err->msg_code;
-    if (code == JWRN_HIT_MARKER || code == JWRN_HUFF_BAD_CODE || code == JWRN_ARITH_BAD_CODE) fail(info);
+    if (code == JWRN_HUFF_BAD_CODE || code == JWRN_ARITH_BAD_CODE) fail(info);
+    // Some encoders end a whole file a few bits early, which costs only its corner.
+    const JpegReader& self = of(info);
+    const bool is_in_last_row = self.info_.input_iMCU_row + 1 >= self.info_.total_iMCU_rows;
+    if (code == JWRN_HIT_MARKER && (self.is_exhausted_ || !is_in_last_row)) fail(info);
   }
 
   static void watch(j_common_ptr info) {

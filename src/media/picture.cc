@@ -1,9 +1,12 @@
 #include "media/picture.h"
 
+#include <sys/mman.h>
+
 #include <cmath>
 #include <future>
 #include <numeric>
 
+#include "base/numbers.h"
 #include "media/target_size.h"
 
 namespace qwick {
@@ -24,6 +27,14 @@ std::vector<double> band_weights(double skip_cost, size_t most) {
   return weights;
 }
 
+// Faults in fresh small pages would take a third of the time for a photo.
+void ask_for_huge_pages(std::span<uint8_t> memory) {
+  constexpr uintptr_t kPageBytes = 2 << 20;
+  const uintptr_t first = round_up(reinterpret_cast<uintptr_t>(memory.data()), kPageBytes);
+  const uintptr_t end = reinterpret_cast<uintptr_t>(memory.data() + memory.size()) / kPageBytes * kPageBytes;
+  if (first < end) madvise(reinterpret_cast<void*>(first), end - first, MADV_HUGEPAGE);
+}
+
 }  // namespace
 
 Picture::Picture(std::string bytes)
@@ -35,6 +46,7 @@ Picture::Picture(std::string bytes)
 void Picture::decode(PixelSize target, std::span<uint8_t> out, MediaGates& gates,
                      const std::stop_token& stop) const try {
   const Gate::Share memory = gates.decoding_bytes.wait_for(file_.decoding_bytes, stop);
+  ask_for_huge_pages(out);
   const Resizer resizer(file_.layout, target);
   const int num_rows = resizer.num_rows();
   std::vector<double> ends = band_weights(

@@ -35,6 +35,7 @@ class PngReader {
     });
     // Of the optional chunks only tRNS is read, so no text or profile is ever inflated.
     png_set_keep_unknown_chunks(png, PNG_HANDLE_CHUNK_NEVER, nullptr, -1);
+    png_set_chunk_malloc_max(png, 0);  // or a large one would be refused, though it is passed over
     png_read_info(png, handles_.info);
     png_set_expand(png);
     png_set_strip_16(png);

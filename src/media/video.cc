@@ -18,20 +18,15 @@ namespace {
 
 // Containers that hold all of their own data. Playlists and the like, which name other files, are not among
 // them, and no protocol of the network is allowed.
-constexpr const char* kContainers = "mov,matroska,avi,mpegts,mpeg,mpegvideo,flv,asf,ogg,gif,h264,hevc";
+constexpr const char* kContainers = "mov,matroska,avi,mpegts,mpeg,flv,asf,ogg,gif";
 constexpr const char* kFirstVideoStream = "V:0";  // which is not cover art
 
 std::vector<std::string> command(const char* program, std::initializer_list<std::string> before_input,
                                  std::initializer_list<std::string> after_input) {
-  std::vector<std::string> words = {program,
-                                    "-loglevel",
-                                    "error",
-                                    "-protocol_whitelist",
-                                    "file",
-                                    "-format_whitelist",
-                                    kContainers,
-                                    "-max_pixels",
-                                    std::to_string(kMaxFramePixels)};
+  std::vector<std::string> words = {program, "-loglevel", "error"};
+  words.insert(words.end(), {"-protocol_whitelist", "file", "-format_whitelist", kContainers});
+  words.insert(words.end(), {"-max_pixels", std::to_string(kMaxFramePixels)});
+  words.insert(words.end(), {"-fflags", "+discardcorrupt"});  // such as the last frame of a broken-off file
   words.insert(words.end(), before_input);
   words.insert(words.end(), {"-i", ChildProcess::kInputPath});
   words.insert(words.end(), after_input);
@@ -89,14 +84,18 @@ Orientation display_orientation(std::string_view matrix) {
   return {.flips_x = a < 0, .flips_y = d < 0};
 }
 
-void take_line(std::string_view line, VideoFacts& facts) {
+void take_line(std::string_view line, VideoFacts& facts, double& last_clock) {
+  constexpr double kMaxClockSlipSeconds = 0.5;
   if (line.starts_with("packet|")) {
     if (field(line, "|flags=").find('D') != std::string_view::npos) return;  // an edit has cut it out
     if (facts.starts.size() == kMaxVideoFrames) {
       throw InvalidRequest("the video has more than the limit of {} frames", kMaxVideoFrames);
     }
     const std::optional<double> start = number<double>(field(line, "|pts_time="));
-    facts.has_times = facts.has_times && start;
+    // The clock starts again in a file that was joined from parts.
+    const double clock = number<double>(field(line, "|dts_time=")).value_or(last_clock);
+    facts.has_times = facts.has_times && start && clock > last_clock - kMaxClockSlipSeconds;
+    last_clock = clock;
     facts.starts.push_back(start.value_or(0));
   } else if (line.starts_with("stream|")) {
     facts.layout.canvas = facts.layout.frame = {number<int>(field(line, "|width=")).value_or(0),
@@ -152,16 +151,17 @@ void Video::probe(MediaGates& gates, const std::stop_token& stop) {
   ChildProcess ffprobe(
       command("ffprobe", {},
               {"-select_streams", kFirstVideoStream, "-of", "compact", "-show_entries",
-               "library_version=name,major:packet=pts_time,flags:stream_side_data=displaymatrix:"
+               "library_version=name,major:packet=pts_time,dts_time,flags:stream_side_data=displaymatrix:"
                "stream=width,height,avg_frame_rate,r_frame_rate"}),
       file_, time_limit_, stop);
+  double last_clock = -1e12;
   std::string text;
   std::vector<char> buffer(size_t{64} << 10);
   while (const size_t count = ffprobe.read(buffer)) {
     text.append(buffer.data(), count);
     size_t start = 0;
     for (size_t end = 0; (end = text.find('\n', start)) != std::string::npos; start = end + 1) {
-      take_line(std::string_view(text).substr(start, end - start), facts_);
+      take_line(std::string_view(text).substr(start, end - start), facts_, last_clock);
     }
     text.erase(0, start);
   }
@@ -172,8 +172,9 @@ void Video::probe(MediaGates& gates, const std::stop_token& stop) {
     throw InvalidRequest("the video is {} x {} pixels, over the limit of {} a side and {} million in all",
                          size.width, size.height, kMaxPictureSide, kMaxFramePixels / 1'000'000);
   }
-  if (facts_.starts.empty() || size.width < 1 || size.height < 1)
+  if (facts_.starts.empty() || size.width < 1 || size.height < 1) {
     throw_unreadable(ffprobe, "it has no frames");
+  }
   facts_.layout = pad_strip(facts_.layout);
   std::ranges::sort(facts_.starts);
   for (size_t i = 0; !facts_.has_times && i < facts_.starts.size(); ++i) {

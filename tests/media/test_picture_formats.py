@@ -82,6 +82,7 @@ FILES = {
     "JPEG with a second picture": saved(SCENE, "MPO", **ANIMATION),
     "JPEG with a clip after it": saved(SCENE, "JPEG") + b"\0\0\0\x18ftypmp42" + bytes(range(256)),
     "JPEG with stray bytes": stray_bytes_before_scan(saved(SCENE, "JPEG", exif=exif(3))),
+    "JPEG that ends a little early": saved(SCENE, "JPEG")[:-8] + b"\xff\xd9",
     "JPEG with orientation 0": saved(SCENE, "JPEG", exif=exif(0)),
     "JPEG with orientation 9": saved(SCENE, "JPEG", exif=exif(9)),
     "PNG": saved(SCENE, "PNG"),
@@ -137,6 +138,12 @@ def test_a_turned_file_is_resized_as_the_upright_one(probe, size):
         turned = saved(scene(*size), "PNG", exif=exif(orientation))
         upright = saved(ImageOps.exif_transpose(Image.open(io.BytesIO(turned))), "PNG")
         assert distance(probe.pixels(turned), probe.pixels(upright)) == 0, orientation
+
+
+def test_a_png_may_carry_its_editors_whole_project(probe):
+    png = FILES["PNG"]
+    large = png[:33] + png_chunk(b"tEXt", b"project\0" + b"x" * 9_000_000) + png[33:]
+    assert distance(probe.pixels(large, **UNRESIZED), SCENE) == 0
 
 
 def test_dark_text_on_a_clear_ground_shows(probe):
