@@ -9,6 +9,10 @@ add_executable(vision_bench vision_bench.cc)
 target_compile_options(vision_bench PRIVATE -O1)
 target_link_libraries(vision_bench PRIVATE qwick_media qwick_model CLI11::CLI11 JPEG::JPEG OpenSSL::Crypto)
 
+add_executable(format_bench format_bench.cc)
+target_compile_options(format_bench PRIVATE -O1)
+target_link_libraries(format_bench PRIVATE qwick_model CLI11::CLI11)
+
 add_executable(accuracy_bench accuracy_bench.cc)
 target_compile_options(accuracy_bench PRIVATE -O1)
 target_link_libraries(accuracy_bench PRIVATE qwick_model qwick_text CLI11::CLI11)

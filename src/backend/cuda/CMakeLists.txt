@@ -25,9 +25,9 @@ endif()
 file(GLOB sources CONFIGURE_DEPENDS *.cc *.cu)
 add_library(qwick_cuda MODULE ${sources})
 set_target_properties(qwick_cuda PROPERTIES CUDA_RUNTIME_LIBRARY Static)
-# No fast-math: FP8 sums pass through subnormal numbers.
+# No fast-math: FP8 sums pass through subnormal numbers. Kernels choose a weight format by jump table.
 target_compile_options(qwick_cuda PRIVATE
-  "$<$<COMPILE_LANGUAGE:CUDA>:--expt-relaxed-constexpr;-Werror=all-warnings;${targets}>")
+  "$<$<COMPILE_LANGUAGE:CUDA>:--expt-relaxed-constexpr;--jump-table-density=80;-Werror=all-warnings;${targets}>")
 target_link_libraries(qwick_cuda PRIVATE qwick_checkpoint CUDA::cudart_static)
 target_link_options(qwick_cuda PRIVATE -Wl,--no-undefined)
 add_dependencies(qwick_backend qwick_cuda)

@@ -18,13 +18,15 @@ namespace qwick::cuda {
 namespace {
 
 FeedForwardSegments segments_of(const FeedForwardWeights& weights) {
-  const FeedForwardSegments segments{own(*weights.gate).segments.front(), own(*weights.up).segments.front(),
-                                     own(*weights.down).segments.front()};
-  if (segments.gate.weights.format != segments.up.weights.format) {
-    throw Error("the GPU needs gate and up projections in one format, but they are {} and {}",
-                format_name(segments.gate.weights.format), format_name(segments.up.weights.format));
-  }
-  return segments;
+  const auto only_segment = [](const Matrix& matrix) -> const Segment& {
+    const std::vector<Segment>& segments = own(matrix).segments;
+    if (segments.size() > 1) {
+      throw Error("the GPU needs one format for the same projection of all experts, but there are {} and {}",
+                  format_name(segments[0].weights.format), format_name(segments[1].weights.format));
+    }
+    return segments.front();
+  };
+  return {only_segment(*weights.gate), only_segment(*weights.up), only_segment(*weights.down)};
 }
 
 // All that `configure` sets up, in one allocation.
@@ -245,7 +247,9 @@ class CudaBackend : public Backend {
 
   void project_add(const Activations& in, const Matrix& weights, Activations& residual) override {
     const Destination out{Destination::kAddF32, own(residual).memory.get(), own(residual).stride};
-    if (are_few(num_rows())) return project_few_rows(gpu_, rows_of<Bf16>(in), num_rows(), own(weights), out);
+    if (are_few(num_rows()))
+      return project_add_few_rows(gpu_, rows_of<Bf16>(in), num_rows(), own(weights),
+                                  rows_of<float>(residual));
     work_->many_rows.project(rows_of<Bf16>(in), num_rows(), own(weights), out);
   }
 
@@ -258,7 +262,8 @@ class CudaBackend : public Backend {
   void mix_experts(const Norm& norm, const Activations& scores, const FeedForwardWeights& routed,
                    const FeedForwardWeights& shared, Activations& residual) override {
     const NormedRows in = normed(residual, norm);
-    if (are_few(in.num_rows)) {
+    if (are_few(in.num_rows) &&
+        can_mix_few_rows(gpu_, in.num_rows, config_.feed_forward, segments_of(routed), segments_of(shared))) {
       mix_experts_for_few_rows(gpu_, in, config_.feed_forward, rows_of<float>(scores), segments_of(routed),
                                segments_of(shared), work_->many_rows.hidden_scratch());
     } else {

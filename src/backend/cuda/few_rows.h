@@ -11,11 +11,14 @@ constexpr int kFewRows = 8;
 
 // Whether these products can take so many rows of this width as a normed input.
 bool are_few_rows(const Gpu& gpu, int num_rows, int width);
+// Whether such rows' values between the experts' two products fit too.
+bool can_mix_few_rows(const Gpu& gpu, int num_rows, const FeedForwardShape& shape,
+                      const FeedForwardSegments& routed, const FeedForwardSegments& shared);
 
 void project_few_rows(const Gpu& gpu, const NormedRows& in, const CudaMatrix& weights,
                       const Destination& out);
-void project_few_rows(const Gpu& gpu, Rows<Bf16> in, int num_rows, const CudaMatrix& weights,
-                      const Destination& out);
+void project_add_few_rows(const Gpu& gpu, Rows<Bf16> in, int num_rows, const CudaMatrix& weights,
+                          Rows<float> out);
 
 // These add to `in.residual`. `hidden` is scratch for the values between the two products.
 void feed_few_rows_forward(const Gpu& gpu, const NormedRows& in, const FeedForwardSegments& weights,

@@ -1,30 +1,43 @@
-#include "backend/cuda/few_rows_kernel.cuh"
+#include "backend/cuda/few_rows_packed.cuh"
 
 namespace qwick::cuda {
 namespace few_rows {
 namespace {
 
-// Up to two segments of a matrix, such as FP8 rows and the few BF16 ones below them.
-template <typename Input>
+// Several segments of a matrix, such as FP8 rows and the few BF16 ones below them.
+template <typename Input, int kSegments>
 struct Projection : Unrouted {
+  static constexpr bool kIsGated = false;
+
   Input input;
-  int second_segment_tile;
-  Weights segments[2];
-  int first_columns[2];
+  int first_tiles[kSegments];
+  Weights segments[kSegments];
+  int first_columns[kSegments];
   Destination out;
 
-  __device__ int segment_of(int tile) const { return tile >= second_segment_tile; }
-  __device__ int first_row(int tile) const {
-    return (tile - segment_of(tile) * second_segment_tile) * kTileRows;
+  Projection(const Input& input, int num_rows, std::span<const Segment> some, const Destination& out)
+      : Unrouted{num_rows, 0}, input(input), out(out) {
+    for (size_t i = 0; i < kSegments; ++i) {
+      segments[i] = i < some.size() ? some[i].weights : Weights{};
+      first_columns[i] = i < some.size() ? some[i].first_row : 0;
+      first_tiles[i] = most_tiles;
+      most_tiles += ceil_div(segments[i].rows, kTileRows);
+    }
   }
-  __device__ int num_strips(int tile, const Routes&) const { return segments[segment_of(tile)].num_strips(); }
 
-  __device__ Strip strip(int tile, int index, const Routes&) const {
-    const Weights& weights = segments[segment_of(tile)];
-    const int row = first_row(tile);
-    Strip strip = make_strip(weights, row, weights, row + 8, index, 0);
-    strip.num_rows = weights.rows - row;
-    return strip;
+  __device__ int segment_of(int tile) const {
+    int segment = 0;
+#pragma unroll
+    for (int i = 1; i < kSegments; ++i) segment += tile >= first_tiles[i];
+    return segment;
+  }
+  __device__ int first_row(int tile) const { return (tile - first_tiles[segment_of(tile)]) * kTileRows; }
+  __device__ int num_strips(int tile, int, const Routes&) const {
+    return segments[segment_of(tile)].num_strips();
+  }
+
+  __device__ StripPlace place(int tile, int, int index, const Routes&) const {
+    return {segments[segment_of(tile)], first_row(tile), index};
   }
 
   __device__ auto finisher(int tile, int token, int tile_row, const Routes&) const {
@@ -49,17 +62,17 @@ struct Projection : Unrouted {
   }
 };
 
-// A tile is eight rows of the gate and the same eight of the up projection.
 struct GatedProjection : Unrouted {
+  static constexpr bool kIsGated = true;
+
   NormedInput input;
-  Weights gate;
-  Weights up;
+  Weights sides[2];
   Rows<Bf16> hidden;
 
-  __device__ int num_strips(int, const Routes&) const { return gate.num_strips(); }
+  __device__ int num_strips(int, int side, const Routes&) const { return sides[side].num_strips(); }
 
-  __device__ Strip strip(int tile, int index, const Routes&) const {
-    return make_strip(gate, 8 * tile, up, 8 * tile, index, 0);
+  __device__ StripPlace place(int tile, int side, int index, const Routes&) const {
+    return {sides[side], 8 * tile, index};
   }
 
   __device__ auto finisher(int tile, int token, int tile_row, const Routes&) const {
@@ -69,19 +82,48 @@ struct GatedProjection : Unrouted {
   }
 };
 
+constexpr size_t kRowMajorSegments = 2;  // of one launch
+constexpr size_t kPackedSegments = 4;
+
+bool any_is_packed(std::span<const Segment> segments) {
+  return std::ranges::any_of(segments,
+                             [](const Segment& segment) { return is_packed(segment.weights.format); });
+}
+
 template <typename Input>
-void project(const Gpu& gpu, const Input& input, int num_rows, std::span<const Segment> segments,
+void project_row_major(const Gpu& gpu, const Input& input, int num_rows, std::span<const Segment> segments,
+                       const Destination& out) {
+  for (size_t first = 0; first < segments.size(); first += kRowMajorSegments) {
+    run(gpu, Projection<Input, kRowMajorSegments>(input, num_rows, segments.subspan(first), out));
+  }
+}
+
+void project(const Gpu& gpu, const NormedRows& in, std::span<const Segment> segments,
              const Destination& out) {
-  for (size_t first = 0; first < segments.size(); first += 2) {
-    Projection<Input> product{{num_rows}, input};
-    product.out = out;
-    for (size_t i = 0; i < 2 && first + i < segments.size(); ++i) {
-      product.segments[i] = segments[first + i].weights;
-      product.first_columns[i] = segments[first + i].first_row;
+  if (!any_is_packed(segments)) return project_row_major(gpu, NormedInput{in}, in.num_rows, segments, out);
+  for (size_t first = 0; first < segments.size(); first += kPackedSegments) {
+    const Projection<NormedInput, kPackedSegments> product({in}, in.num_rows, segments.subspan(first), out);
+    run_packed(gpu, product, PackedRing(product.segments));
+  }
+}
+
+// Packed weights need their input staged, so a wide one is taken in slices, which add to `out` in turn.
+void project_add(const Gpu& gpu, Rows<Bf16> in, int num_rows, std::span<const Segment> segments,
+                 Rows<float> out) {
+  const Destination sum{Destination::kAddF32, out.values, out.stride};
+  const int width = segments.front().weights.columns();
+  if (!any_is_packed(segments))
+    return project_row_major(gpu, PlainInput{in, num_rows, width}, num_rows, segments, sum);
+  for (Segment segment : segments) {
+    const Weights whole = segment.weights;
+    const PackedRing ring({&whole, 1});
+    const int num_slices = ceil_div(width, ring.most_input_columns(gpu, num_rows));
+    const int slice_width = round_up(ceil_div(width, num_slices), packed::kColumns);
+    for (int first = 0; first < width; first += slice_width) {
+      segment.weights = whole.slice_columns(first, std::min(slice_width, width - first));
+      const PlainInput input{{in.values + first, in.stride}, num_rows, segment.weights.columns(), true};
+      run_packed(gpu, Projection<PlainInput, 1>(input, num_rows, {&segment, 1}, sum), ring);
     }
-    product.second_segment_tile = ceil_div(product.segments[0].rows, kTileRows);
-    product.most_tiles = product.second_segment_tile + ceil_div(product.segments[1].rows, kTileRows);
-    run(gpu, product);
   }
 }
 
@@ -96,13 +138,12 @@ bool are_few_rows(const Gpu& gpu, int num_rows, int width) {
 
 void project_few_rows(const Gpu& gpu, const NormedRows& in, const CudaMatrix& weights,
                       const Destination& out) {
-  few_rows::project(gpu, few_rows::NormedInput{in}, in.num_rows, weights.segments, out);
+  few_rows::project(gpu, in, weights.segments, out);
 }
 
-void project_few_rows(const Gpu& gpu, Rows<Bf16> in, int num_rows, const CudaMatrix& weights,
-                      const Destination& out) {
-  const few_rows::PlainInput input{in, num_rows, weights.segments.front().weights.columns()};
-  few_rows::project(gpu, input, num_rows, weights.segments, out);
+void project_add_few_rows(const Gpu& gpu, Rows<Bf16> in, int num_rows, const CudaMatrix& weights,
+                          Rows<float> out) {
+  few_rows::project_add(gpu, in, num_rows, weights.segments, out);
 }
 
 void feed_few_rows_forward(const Gpu& gpu, const NormedRows& in, const FeedForwardSegments& weights,
@@ -110,9 +151,10 @@ void feed_few_rows_forward(const Gpu& gpu, const NormedRows& in, const FeedForwa
   using namespace few_rows;
   const int width = weights.gate.weights.rows;
   const Rows<Bf16> rows{hidden, width};
-  run(gpu, GatedProjection{{in.num_rows, width / 8}, {in}, weights.gate.weights, weights.up.weights, rows});
-  project(gpu, PlainInput{rows, in.num_rows, width}, in.num_rows, {&weights.down, 1},
-          {Destination::kAddF32, in.residual.values, in.residual.stride});
+  const GatedProjection product{
+      {in.num_rows, width / 8}, {in}, {weights.gate.weights, weights.up.weights}, rows};
+  weights.needs_decoding() ? run_packed(gpu, product, PackedRing(product.sides)) : run(gpu, product);
+  project_add(gpu, rows, in.num_rows, {&weights.down, 1}, in.residual);
 }
 
 }  // namespace qwick::cuda

@@ -1,7 +1,7 @@
 // Each expert that any row chose is streamed once, and meets all the rows.
 
 #include "backend/cuda/choose_experts.cuh"
-#include "backend/cuda/few_rows_kernel.cuh"
+#include "backend/cuda/few_rows_packed.cuh"
 
 namespace qwick::cuda {
 namespace few_rows {
@@ -27,7 +27,7 @@ struct Routed {
 
   // Used experts are numbered in the order in which the rows chose them, after the shared one.
   struct alignas(16) Routes {
-    Bf16 zeros[kStripBytes];
+    Bf16 zeros[packed::kColumns];
     Choice choices[kFewRows][kMaxChosenExperts + 1];
     alignas(8) uint8_t choice_of[kMostUsed][kFewRows];  // which of a row's choices a used expert is
     uint16_t experts[kMostUsed];
@@ -44,7 +44,7 @@ struct Routed {
   __device__ void route(Routes& routes, int thread) const {
     const int warp = thread / kWarpSize;
     const int lane = lane_index();
-    routes.zeros[thread] = 0;
+    store_as(routes.zeros + 2 * thread, 0U);
     for (int row = warp; row < num_tokens; row += kFetchers) {
       const Choice choice = choose_experts(scores[row], shape);
       if (lane <= kMaxChosenExperts) routes.choices[row][lane] = choice;
@@ -95,21 +95,25 @@ struct Routed {
 // hidden[row, choice] = weight * SiLU(gate x) . up x. A tile is eight columns of one used expert.
 struct ExpertsUp : Routed {
   static constexpr Routing kRouting = Routing::kAfterWait;
+  static constexpr bool kIsGated = true;
 
   NormedInput input;
   Divisor tiles_per_expert;
-  Weights gate[2];  // shared, routed
-  Weights up[2];
+  Weights sides[4];  // the shared gate and up projection, then the routed ones
   Rows<Bf16> hidden;
 
-  __device__ int is_routed(int tile) const { return 8 * tile >= shape.width; }
+  __device__ const Weights& weights(int tile, int side) const {
+    return sides[8 * tile < shape.width ? side : 2 + side];
+  }
   __device__ int num_tiles(const Routes& routes) const { return routes.num_used * shape.width / 8; }
-  __device__ int num_strips(int tile, const Routes&) const { return gate[is_routed(tile)].num_strips(); }
+  __device__ int num_strips(int tile, int side, const Routes&) const {
+    return weights(tile, side).num_strips();
+  }
 
-  __device__ Strip strip(int tile, int index, const Routes& routes) const {
+  __device__ StripPlace place(int tile, int side, int index, const Routes& routes) const {
     const int row =
         routes.experts[tiles_per_expert.quotient(tile)] * shape.width + 8 * tiles_per_expert.remainder(tile);
-    return make_strip(gate[is_routed(tile)], row, up[is_routed(tile)], row, index, 0);
+    return {weights(tile, side), row, index};
   }
 
   __device__ const Bf16* find_input(const Bf16* row, int, int offset, const Routes&) const {
@@ -130,6 +134,7 @@ struct ExpertsUp : Routed {
 // upper bits of the input offset.
 struct ExpertsDown : Routed {
   static constexpr Routing kRouting = Routing::kBeforeWait;
+  static constexpr bool kIsGated = false;
   static constexpr int kColumnBits = 20;
 
   PlainInput input;
@@ -138,16 +143,16 @@ struct ExpertsDown : Routed {
   Rows<float> residual;
 
   __device__ int num_tiles(const Routes&) const { return most_tiles; }
-  __device__ int num_strips(int, const Routes& routes) const {
+  __device__ int num_strips(int, int, const Routes& routes) const {
     return down[0].num_strips() + (routes.num_used - 1) * down[1].num_strips();
   }
 
-  __device__ Strip strip(int tile, int index, const Routes& routes) const {
+  __device__ StripPlace place(int tile, int, int index, const Routes& routes) const {
     const int routed_index = index - down[0].num_strips();
     const int used = routed_index < 0 ? 0 : 1 + strips_per_expert.quotient(routed_index);
     const int row = (routes.experts[used] * most_tiles + tile) * kTileRows;
-    return make_strip(down[used > 0], row, down[used > 0], row + 8,
-                      used > 0 ? strips_per_expert.remainder(routed_index) : index, used << kColumnBits);
+    return {down[used > 0], row, used > 0 ? strips_per_expert.remainder(routed_index) : index,
+            used << kColumnBits};
   }
 
   __device__ const Bf16* find_input(const Bf16* row, int token, int offset, const Routes& routes) const {
@@ -164,8 +169,21 @@ struct ExpertsDown : Routed {
   }
 };
 
+bool has_packed_down(const FeedForwardSegments& routed, const FeedForwardSegments& shared) {
+  return is_packed(routed.down.weights.format) || is_packed(shared.down.weights.format);
+}
+
 }  // namespace
 }  // namespace few_rows
+
+bool can_mix_few_rows(const Gpu& gpu, int num_rows, const FeedForwardShape& shape,
+                      const FeedForwardSegments& routed, const FeedForwardSegments& shared) {
+  using namespace few_rows;
+  const PackedRing ring(std::array{routed.down.weights, shared.down.weights});
+  const int input_bytes = staged_bytes(num_rows, (shape.num_chosen + 1) * shape.width);
+  return !has_packed_down(routed, shared) ||
+         ring.shared_bytes(1, num_rows, input_bytes) <= gpu.block_shared_bytes;
+}
 
 void mix_experts_for_few_rows(const Gpu& gpu, const NormedRows& in, const FeedForwardShape& shape,
                               Rows<float> scores, const FeedForwardSegments& routed,
@@ -173,17 +191,21 @@ void mix_experts_for_few_rows(const Gpu& gpu, const NormedRows& in, const FeedFo
   using namespace few_rows;
   const int num_rows = in.num_rows;
   const Rows<Bf16> hidden_rows{hidden, (shape.num_chosen + 1) * shape.width};
-  run(gpu, ExpertsUp{{num_rows, (num_rows * shape.num_chosen + 1) * shape.width / 8, shape, scores},
+  const ExpertsUp up{{num_rows, (num_rows * shape.num_chosen + 1) * shape.width / 8, shape, scores},
                      {in},
                      Divisor(shape.width / 8),
-                     {shared.gate.weights, routed.gate.weights},
-                     {shared.up.weights, routed.up.weights},
-                     hidden_rows});
-  run(gpu, ExpertsDown{{num_rows, in.width / kTileRows, shape, scores},
-                       {hidden_rows, num_rows, hidden_rows.stride},
-                       Divisor(routed.down.weights.num_strips()),
-                       {shared.down.weights, routed.down.weights},
-                       in.residual});
+                     {shared.gate.weights, shared.up.weights, routed.gate.weights, routed.up.weights},
+                     hidden_rows};
+  routed.needs_decoding() || shared.needs_decoding() ? run_packed(gpu, up, PackedRing(up.sides))
+                                                     : run(gpu, up);
+  ExpertsDown down{{num_rows, in.width / kTileRows, shape, scores},
+                   {hidden_rows, num_rows, hidden_rows.stride},
+                   Divisor(routed.down.weights.num_strips()),
+                   {shared.down.weights, routed.down.weights},
+                   in.residual};
+  if (!has_packed_down(routed, shared)) return run(gpu, down);
+  down.input.is_staged = true;
+  run_packed(gpu, down, PackedRing(down.down));
 }
 
 }  // namespace qwick::cuda

@@ -8,8 +8,11 @@
 //
 // A Product says what the tiles are. Beside `input` and the members of Unrouted, it has:
 //   - route(Routes&, thread), if routed: the fetchers work out what the tiles depend on;
-//   - num_strips(tile, Routes) and strip(tile, index, Routes);
+//   - kIsGated: whether a tile is eight rows of a gate (side 0) and the same of an up projection (side 1);
+//   - num_strips(tile, side, Routes) and place(tile, side, index, Routes);
 //   - finisher(tile, token, row, Routes): what to call with the sums of tile rows `row` and `row + 8`.
+//
+// few_rows_packed.cuh has the fetchers and multipliers for packed weights.
 
 #include <algorithm>
 #include <bit>
@@ -140,14 +143,14 @@ struct PlainInput {
   Rows<Bf16> rows;
   int num_rows;
   int width;
+  bool is_staged = staged_bytes(num_rows, width) <= kMostStagedBytes;
 
-  constexpr bool is_staged() const { return staged_bytes(num_rows, width) <= kMostStagedBytes; }
-  constexpr int stride() const { return is_staged() ? width + kRowPadding : rows.stride; }
-  constexpr int bytes() const { return is_staged() ? staged_bytes(num_rows, width) : 0; }
+  constexpr int stride() const { return is_staged ? width + kRowPadding : rows.stride; }
+  constexpr int bytes() const { return is_staged ? staged_bytes(num_rows, width) : 0; }
 
   __device__ const Bf16* wait_and_stage(Bf16* staged, Context&) const {
     wait_for_predecessor();
-    if (!is_staged()) return rows.values;
+    if (!is_staged) return rows.values;
     for (int row = 0; row < num_rows; ++row) {
       copy_async(staged + row * stride(), rows[row], width * sizeof(Bf16), threadIdx.x, kMultiplierThreads);
     }
@@ -159,46 +162,138 @@ struct PlainInput {
   __device__ float factor(int, const Context&) const { return 1; }
 };
 
+// What a block does whatever its ring holds. `shared` is the memory that follows the ring.
 template <typename Product>
-class Block {
- public:
+class Roles {
+ protected:
   using Routes = typename Product::Routes;
   static constexpr bool kIsRouted = Product::kRouting != Routing::kNone;
   static_assert(sizeof(Routes) <= kRoutesBytes);
 
-  __device__ Block(const Product& product, int depth, char* shared)
+  __device__ Roles(const Product& product, char* shared)
       : product_(product),
-        depth_(depth),
-        ring_(reinterpret_cast<Stage*>(shared)),
-        context_(*reinterpret_cast<Context*>(ring_ + depth)),
+        context_(*reinterpret_cast<Context*>(shared)),
         routes_(*reinterpret_cast<Routes*>(&context_ + 1)),
         parts_(reinterpret_cast<float2*>(reinterpret_cast<char*>(&routes_) + kRoutesBytes)) {
-    if (threadIdx.x < kMostDepth) {
-      context_.filled[threadIdx.x].init(kFetcherThreads + kFetchers);
-      context_.emptied[threadIdx.x].init(kMultipliers);
-    }
     if (threadIdx.x < 2) {
       context_.parts_written[threadIdx.x].init(kMultipliers);
       context_.parts_read[threadIdx.x].init(kFinishers);
     }
     if (threadIdx.x == 0) context_.routed.init(kFetchers);
+  }
+
+  __device__ int wait_for_tiles() {
+    if constexpr (kIsRouted) context_.routed.wait(0);
+    return product_.num_tiles(routes_);
+  }
+
+  // For fetchers.
+  __device__ void route() {
+    if constexpr (kIsRouted) {
+      if constexpr (Product::kRouting == Routing::kAfterWait) wait_and_release();
+      product_.route(routes_, threadIdx.x - kMultiplierThreads);
+      context_.routed.arrive_as_warp();
+    }
+  }
+
+  // For multipliers.
+  __device__ const Bf16* wait_and_stage() {
+    auto* staged =
+        reinterpret_cast<Bf16*>(reinterpret_cast<char*>(parts_) + parts_bytes(product_.num_tokens));
+    const Bf16* rows = product_.input.wait_and_stage(staged, context_);
+    sync_some<2, kThreads - kFetcherThreads>();
+    return rows;
+  }
+
+  // write(parts of a token, i) stores this lane's sums i and i + 2.
+  template <typename Write>
+  __device__ void hand_over(const StageCursor& set, int warp, Write write) {
+    context_.parts_read[set.index].wait(set.parity ^ 1);
+#pragma unroll
+    for (int i = 0; i < 2; ++i) {
+      const int token = 2 * (lane_index() % 4) + i;
+      const int at = ((set.index * kMultipliers + warp) * product_.num_tokens + token) * 8;
+      if (token < product_.num_tokens) write(parts_ + at, i);
+    }
+    context_.parts_written[set.index].arrive_as_warp();
+  }
+
+  // For finishers, of which each has rows `row` and `row + 8` of one token.
+  struct Share {
+    int token;
+    int row;
+    bool is_own;  // spare threads repeat another's share
+    float factor;
+  };
+
+  __device__ Share wait_for_share() {
+    const int thread = threadIdx.x - kMultiplierThreads - kFetcherThreads;
+    const int own = min(thread, 8 * product_.num_tokens - 1);
+    wait_for_predecessor();
+    sync_some<2, kThreads - kFetcherThreads>();
+    return {own / 8, own % 8, own == thread, product_.input.factor(own / 8, context_)};
+  }
+
+  __device__ float2 add_up(StageCursor& set, const Share& share) {
+    context_.parts_written[set.index].wait(set.parity);
+    float2 total{};
+#pragma unroll
+    for (int from = 0; from < kMultipliers; ++from) {
+      const float2 part =
+          parts_[((set.index * kMultipliers + from) * product_.num_tokens + share.token) * 8 + share.row];
+      total = {total.x + part.x, total.y + part.y};
+    }
+    context_.parts_read[set.index].arrive_as_warp();
+    set.advance();
+    return {total.x * share.factor, total.y * share.factor};
+  }
+
+  __device__ void finish_tiles() {
+    const Share share = wait_for_share();
+    const int num_tiles = wait_for_tiles();
+    StageCursor set{2};
+    for (int tile = blockIdx.x; tile < num_tiles; tile += gridDim.x) {
+      const auto write = product_.finisher(tile, share.token, share.row, routes_);
+      const float2 total = add_up(set, share);
+      if (share.is_own) write(total.x, total.y);
+    }
+  }
+
+  const Product& product_;
+  Context& context_;
+  Routes& routes_;
+  float2* parts_;  // [set, multiplier, token, row]
+};
+
+// For row-major weights, with a gate and an up projection in one format.
+template <typename Product>
+class Block : Roles<Product> {
+  using Roles<Product>::product_;
+  using Roles<Product>::context_;
+  using Roles<Product>::routes_;
+
+ public:
+  __device__ Block(const Product& product, int depth, char* shared)
+      : Roles<Product>(product, shared + depth * sizeof(Stage)),
+        depth_(depth),
+        ring_(reinterpret_cast<Stage*>(shared)) {
+    if (threadIdx.x < kMostDepth) {
+      context_.filled[threadIdx.x].init(kFetcherThreads + kFetchers);
+      context_.emptied[threadIdx.x].init(kMultipliers);
+    }
     __syncthreads();
   }
 
   __device__ void fetch() {
     const int thread = threadIdx.x - kMultiplierThreads;
-    if constexpr (kIsRouted) {
-      if constexpr (Product::kRouting == Routing::kAfterWait) wait_and_release();
-      product_.route(routes_, thread);
-      context_.routed.arrive_as_warp();
-    }
-    const int num_tiles = wait_for_tiles();
+    this->route();
+    const int num_tiles = this->wait_for_tiles();
     StageCursor stage{depth_};
     for (int tile = blockIdx.x; tile < num_tiles; tile += gridDim.x) {
-      const int num_strips = product_.num_strips(tile, routes_);
+      const int num_strips = product_.num_strips(tile, 0, routes_);
       for (int first = 0; first < num_strips; first += kStageStrips, stage.advance()) {
         const int own = thread / 8;
-        const Strip strip = product_.strip(tile, min(first + own, num_strips - 1), routes_);
+        const Strip strip = find_strip(tile, min(first + own, num_strips - 1));
         if (stage.parity == 1) wait_for_predecessor();  // to sleep rather than spin
         context_.emptied[stage.index].wait(stage.parity ^ 1);
         if (first + own < num_strips)
@@ -214,20 +309,17 @@ class Block {
 
   __device__ void multiply() {
     const int warp = warp_index();
-    const int lane = lane_index();
-    const int num_tokens = product_.num_tokens;
-    const int own_token = min(lane / 4, num_tokens - 1);
-    auto* staged = reinterpret_cast<Bf16*>(reinterpret_cast<char*>(parts_) + parts_bytes(num_tokens));
-    const Bf16* row = product_.input.wait_and_stage(staged, context_) + own_token * product_.input.stride();
-    sync_some<2, kThreads - kFetcherThreads>();
-    const int num_tiles = wait_for_tiles();
+    const int own_token = min(lane_index() / 4, product_.num_tokens - 1);
+    const Bf16* row = this->wait_and_stage() + own_token * product_.input.stride();
+    const int num_tiles = this->wait_for_tiles();
     const auto input = [&](int offset) { return product_.find_input(row, own_token, offset, routes_); };
 
     StageCursor stage{depth_};
     StageCursor set{2};
     for (int tile = blockIdx.x; tile < num_tiles; tile += gridDim.x, set.advance()) {
       float sums[4] = {};
-      for (int left = product_.num_strips(tile, routes_); left > 0; left -= kStageStrips, stage.advance()) {
+      for (int left = product_.num_strips(tile, 0, routes_); left > 0;
+           left -= kStageStrips, stage.advance()) {
         context_.filled[stage.index].wait(stage.parity);
 #pragma unroll 1
         for (int own = warp; own < min(left, kStageStrips); own += kMultipliers) {
@@ -235,59 +327,36 @@ class Block {
         }
         context_.emptied[stage.index].arrive_as_warp();
       }
-      context_.parts_read[set.index].wait(set.parity ^ 1);
-#pragma unroll
-      for (int i = 0; i < 2; ++i) {
-        const int token = 2 * (lane % 4) + i;
-        const int at = ((set.index * kMultipliers + warp) * num_tokens + token) * 8 + lane / 4;
-        if (token < num_tokens) parts_[at] = {sums[i], sums[i + 2]};
-      }
-      context_.parts_written[set.index].arrive_as_warp();
+      this->hand_over(set, warp, [&](float2* parts, int i) {
+        parts[lane_index() / 4] = {sums[i], sums[i + 2]};
+      });
     }
   }
 
-  __device__ void finish() {
-    const int thread = threadIdx.x - kMultiplierThreads - kFetcherThreads;
-    const int num_sums = 8 * product_.num_tokens;
-    const int own = min(thread, num_sums - 1);
-    wait_for_predecessor();
-    sync_some<2, kThreads - kFetcherThreads>();
-    const float factor = product_.input.factor(own / 8, context_);
-    const int num_tiles = wait_for_tiles();
-    StageCursor set{2};
-    for (int tile = blockIdx.x; tile < num_tiles; tile += gridDim.x, set.advance()) {
-      const auto write = product_.finisher(tile, own / 8, own % 8, routes_);
-      context_.parts_written[set.index].wait(set.parity);
-      float2 total{};
-#pragma unroll
-      for (int from = 0; from < kMultipliers; ++from) {
-        const float2 part = parts_[(set.index * kMultipliers + from) * num_sums + own];
-        total = {total.x + part.x, total.y + part.y};
-      }
-      context_.parts_read[set.index].arrive_as_warp();
-      if (thread < num_sums) write(total.x * factor, total.y * factor);
-    }
-  }
+  __device__ void finish() { this->finish_tiles(); }
 
  private:
-  __device__ int wait_for_tiles() {
-    if constexpr (kIsRouted) context_.routed.wait(0);
-    return product_.num_tiles(routes_);
+  __device__ Strip find_strip(int tile, int index) const {
+    const StripPlace upper = product_.place(tile, 0, index, routes_);
+    if constexpr (Product::kIsGated) {
+      return make_strip(upper, product_.place(tile, 1, index, routes_).weights, upper.row);
+    } else {
+      Strip strip = make_strip(upper, upper.weights, upper.row + 8);
+      if constexpr (!Roles<Product>::kIsRouted) strip.num_rows = upper.weights.rows - upper.row;
+      return strip;
+    }
   }
 
-  const Product& product_;
   int depth_;
   Stage* ring_;
-  Context& context_;
-  Routes& routes_;
-  float2* parts_;  // [set, multiplier, token, row]
 };
 
-template <typename Product>
-__global__ void __launch_bounds__(kThreads, 2) kernel(const __grid_constant__ Product product, int depth) {
+template <typename Block, typename Product, typename Ring>
+__global__ void __launch_bounds__(kThreads, 2)
+    kernel(const __grid_constant__ Product product, const __grid_constant__ Ring ring) {
   extern __shared__ __align__(128) char shared[];
   if constexpr (Product::kRouting != Routing::kAfterWait) release_successor();
-  Block<Product> block(product, depth, shared);
+  Block block(product, ring, shared);
   const int warp = warp_index();
   if (warp < kMultipliers) {
     block.multiply();
@@ -309,8 +378,8 @@ void run(const Gpu& gpu, const Product& product) {
   };
   const int depth = bytes(kMostDepth) <= share ? kMostDepth : kLeastDepth;
   const dim3 grid(std::min(product.most_tiles, gpu.num_sms));
-  launch<kernel<Product>>(gpu, {grid, kThreads, std::max(bytes(depth), is_exclusive ? share : 0)}, product,
-                          depth);
+  launch<kernel<Block<Product>, Product, int>>(
+      gpu, {grid, kThreads, std::max(bytes(depth), is_exclusive ? share : 0)}, product, depth);
 }
 
 }  // namespace qwick::cuda::few_rows

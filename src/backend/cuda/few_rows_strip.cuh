@@ -10,6 +10,14 @@ namespace qwick::cuda::few_rows {
 
 constexpr int kTileRows = 16;
 
+// Strip `index` of the rows from `row` on. It meets the values that start at `input_offset`.
+struct StripPlace {
+  const Weights& weights;
+  int row;
+  int index;
+  int input_offset = 0;
+};
+
 // The upper and the lower eight rows may be of different matrices.
 struct Strip {
   const uint8_t* upper;
@@ -22,16 +30,16 @@ struct Strip {
   int input_offset;  // of the values that it meets
 };
 
-__device__ inline Strip make_strip(const Weights& upper, int upper_row, const Weights& lower, int lower_row,
-                                   int index, int input_offset) {
-  return {upper.at(upper_row, index),
-          lower.at(lower_row, index),
-          upper.scale_at(upper_row, index),
-          lower.scale_at(lower_row, index),
-          upper.format,
-          upper.row_bytes,
+__device__ inline Strip make_strip(const StripPlace& upper, const Weights& lower, int lower_row) {
+  const Weights& weights = upper.weights;
+  return {weights.at(upper.row, upper.index),
+          lower.at(lower_row, upper.index),
+          weights.scale_at(upper.row, upper.index),
+          lower.scale_at(lower_row, upper.index),
+          weights.format,
+          weights.row_bytes,
           kTileRows,
-          input_offset + index * upper.strip_columns()};
+          upper.input_offset + upper.index * weights.strip_columns()};
 }
 
 // A strip in shared memory.

@@ -3,6 +3,24 @@
 #include <algorithm>
 
 namespace qwick::cuda {
+namespace {
+
+// Weights that take the same operand as the network's first product.
+Weights input_weights(const FeedForwardSegments& weights) {
+  Weights like = weights.gate.weights;
+  if (weights.needs_decoding()) like.format = WeightFormat::kBf16;
+  return like;
+}
+
+bool can_share_launches(const FeedForwardSegments& a, const FeedForwardSegments& b) {
+  if (a.needs_decoding() || b.needs_decoding()) {
+    return a.needs_decoding() && b.needs_decoding() && is_packed(a.down.weights.format) &&
+           is_packed(b.down.weights.format);
+  }
+  return a.gate.weights.format == b.gate.weights.format && a.down.weights.format == b.down.weights.format;
+}
+
+}  // namespace
 
 ManyRows::ManyRows(const Gpu& gpu, const ModelConfig& config, const StepLimits& limits, Arena& arena)
     : gpu_(gpu), shape_(config.feed_forward), hidden_size_(config.hidden_size) {
@@ -73,10 +91,11 @@ void ManyRows::project(Rows<Bf16> in, int num_rows, const CudaMatrix& weights, c
 std::array<TiledProduct, 2> ManyRows::feed_forward_products(const Operands& in,
                                                             const FeedForwardSegments& weights) const {
   Operand hidden = hidden_;
-  hidden.format = operand_format(gpu_, weights.down.weights.format);
+  hidden.format =
+      weights.needs_decoding() ? WeightFormat::kBf16 : operand_format(gpu_, weights.down.weights.format);
   return {TiledProduct{.dense = {weights.gate, weights.up},
                        .width = shape_.width,
-                       .in = in.in(operand_format(gpu_, weights.gate.weights.format)),
+                       .in = in.in(operand_format(gpu_, input_weights(weights).format)),
                        .is_gated = true,
                        .gated_out = hidden},
           TiledProduct{.dense = {weights.down},
@@ -87,7 +106,7 @@ std::array<TiledProduct, 2> ManyRows::feed_forward_products(const Operands& in,
 
 void ManyRows::feed_forward(const NormedRows& in, const FeedForwardSegments& weights) const {
   Operands operands;
-  want(weights.gate.weights, operands);
+  want(input_weights(weights), operands);
   make_operands(gpu_, in, operands);
   auto products = feed_forward_products(operands, weights);
   products[1].out = {Destination::kAddF32, in.residual.values, in.residual.stride};
@@ -100,13 +119,12 @@ void ManyRows::feed_forward(const NormedRows& in, const FeedForwardSegments& wei
 void ManyRows::mix_experts(const DeviceStep& step, const NormedRows& in, Rows<float> scores,
                            const FeedForwardSegments& routed, const FeedForwardSegments& shared) const {
   Operands operands;
-  want(routed.gate.weights, operands);
-  want(shared.gate.weights, operands);
+  want(input_weights(routed), operands);
+  want(input_weights(shared), operands);
   make_operands(gpu_, in, operands);
   sort_by_expert(gpu_, step, in.num_rows, shape_, scores, routing_);
 
-  const bool share_launches = routed.gate.weights.format == shared.gate.weights.format &&
-                              routed.down.weights.format == shared.down.weights.format;
+  const bool share_launches = can_share_launches(routed, shared);
   auto shared_products = feed_forward_products(operands, shared);
   auto routed_products = feed_forward_products(operands, routed);
   routed_products[0].sources = routing_.sources;
@@ -117,6 +135,7 @@ void ManyRows::mix_experts(const DeviceStep& step, const NormedRows& in, Rows<fl
     product.tiles = routing_.tiles;
     product.num_tiles = routing_.num_tiles;
     product.most_tiles = most_row_tiles(gpu_, shape_, in.num_rows);
+    product.num_grouped_rows = in.num_rows * shape_.num_chosen;
     (share_launches ? product : shared_products[i]).num_dense_rows = in.num_rows;
     if (!share_launches) multiply(gpu_, shared_products[i]);
     multiply(gpu_, product);

@@ -4,17 +4,63 @@
 
 #include <algorithm>
 
+#include "backend/cuda/integer_fields.h"
 #include "base/error.h"
 #include "base/host_limits.h"
 #include "base/thread_pool.h"
+#include "quant/codebooks.h"
 
 namespace qwick::cuda {
 namespace {
 
 constexpr size_t kBufferBytes = size_t{64} << 20;
-constexpr size_t kPieceBytes = size_t{4} << 20;
+constexpr size_t kPieceBytes = size_t{1} << 20;
+constexpr int kMostThreads = 16;
+
+// Takes the rows' memory from `arena`.
+Weights lay_out(const StoredMatrix& segment, Arena& arena) {
+  const WeightFormat stored = segment.parts.front().format;
+  Weights weights{.format = stored == WeightFormat::kF32 ? WeightFormat::kBf16 : stored,
+                  .rows = segment.rows(),
+                  .row_values = segment.columns()};
+  size_t num_rows = weights.rows;
+  if (is_packed(stored)) {
+    const packed::Layout layout = packed::layout_of(stored);
+    weights.block_bytes = static_cast<int16_t>(layout.block_bytes());
+    weights.header_bytes = static_cast<int16_t>(layout.header_bytes());
+    weights.row_strips = ceil_div(weights.columns(), packed::kColumns);
+    weights.row_bytes = weights.row_strips * weights.block_bytes / packed::kRows;
+    num_rows = round_up<size_t>(num_rows, packed::kRows);
+    if (layout.has_codebook()) weights.points = arena.take<uint32_t>(packed::kNumPoints);
+  } else {
+    weights.row_bytes = static_cast<int>(stored_bytes(weights.format, weights.columns()));
+    weights.row_strips = weights.row_bytes / kStripBytes;
+  }
+  weights.values = arena.take<uint8_t>(num_rows * weights.row_bytes);
+  size_t num_scales = 0;
+  for (const StoredRows& part : segment.parts) num_scales += part.num_scales();
+  weights.scales = arena.take<float>(num_scales);
+  return weights;
+}
 
 }  // namespace
+
+Weights Weights::slice_columns(int first, int count) const {
+  const int width = is_packed(format) ? packed::kColumns : strip_columns();
+  Weights slice = *this;
+  slice.values = is_packed(format) ? block_at(0, first / width) : at(0, first / width);
+  if (format == WeightFormat::kFp8Block) slice.scales = scale_at(0, first / width);
+  slice.row_values = count;
+  slice.row_strips = ceil_div(count, width);
+  return slice;
+}
+
+void Points::add(const Weights& weights) {
+  if (weights.points == nullptr) return;
+  values = weights.points;
+  bytes =
+      std::max<int>(bytes, packed::layout_of(weights.format).codebook.end_point() * int{sizeof(uint32_t)});
+}
 
 CUtensorMap describe_boxes(const void* memory, size_t rows, int row_bytes, int box_rows) {
   // Looked up at run time, so that the module loads where the driver is missing and can say so.
@@ -45,77 +91,89 @@ MatrixLoader::~MatrixLoader() { cudaStreamSynchronize(gpu_.stream); }
 std::unique_ptr<CudaMatrix> MatrixLoader::load(const StoredMatrix& stored) {
   const std::vector<StoredMatrix> segments = stored.segments();
   auto matrix = std::make_unique<CudaMatrix>();
-  matrix->memory = allocate(stored.bytes() + 2 * segments.size() * Arena::kAlignment);
+  Arena sizes;
+  for (const StoredMatrix& segment : segments) lay_out(segment, sizes);
+  matrix->memory = allocate(sizes.used_bytes());
   Arena arena(matrix->memory.get());
   int first_row = 0;
   for (const StoredMatrix& segment : segments) {
-    const StoredRows& first_part = segment.parts.front();
-    auto* values = arena.take<std::byte>(segment.rows() * first_part.row_bytes());
-    send_values(segment, values);
+    const Weights weights = lay_out(segment, arena);
+    send_values(segment, weights);
 
     std::vector<float> scales;
     for (const StoredRows& part : segment.parts) {
       scales.resize(scales.size() + part.num_scales());
       part.copy_scales(std::span(scales).last(part.num_scales()));
     }
-    auto* device_scales = arena.take<float>(scales.size());
-    check(cudaMemcpyAsync(device_scales, scales.data(), std::span(scales).size_bytes(),
-                          cudaMemcpyHostToDevice, gpu_.stream),
-          "loading weights");
+    send(scales.data(), std::span(scales).size_bytes(), weights.scales);
+    static constexpr auto kPoints = packed::list_points(kCodebooks);
+    if (weights.points != nullptr) send(kPoints.data(), sizeof(kPoints), weights.points);
 
-    Segment& loaded = matrix->segments.emplace_back();
-    loaded.weights = {reinterpret_cast<uint8_t*>(values), device_scales, first_part.format, segment.rows(),
-                      static_cast<int>(first_part.row_bytes())};
-    loaded.first_row = first_row;
-    first_row += segment.rows();
-    if (gpu_.is_hopper) {
-      loaded.wide_boxes = describe_boxes(values, segment.rows(), loaded.weights.row_bytes, kWideBoxRows);
-      loaded.narrow_boxes = describe_boxes(values, segment.rows(), loaded.weights.row_bytes, kNarrowBoxRows);
+    Segment& loaded = matrix->segments.emplace_back(Segment{.weights = weights, .first_row = first_row});
+    first_row += weights.rows;
+    if (gpu_.is_hopper && !is_packed(weights.format)) {
+      loaded.wide_boxes = describe_boxes(weights.values, weights.rows, weights.row_bytes, kWideBoxRows);
+      loaded.narrow_boxes = describe_boxes(weights.values, weights.rows, weights.row_bytes, kNarrowBoxRows);
     }
   }
   return matrix;
 }
 
-void MatrixLoader::send_values(const StoredMatrix& segment, std::byte* values) {
-  size_t gathered = 0;
-  const auto send_gathered = [&] {
-    if (gathered > 0) send_pieces(values, gathered);
-    values += std::exchange(gathered, 0);
-  };
-  for (const StoredRows& part : segment.parts) {
-    if (part.random) {
-      send_gathered();
-      fill_random(gpu_, part, values);
-      values += part.rows * part.row_bytes();
-      continue;
+// A batch is the whole panels that fill a buffer.
+void MatrixLoader::send_values(const StoredMatrix& segment, const Weights& weights) {
+  const WeightFormat format = segment.parts.front().format;
+  const size_t row_bytes = segment.parts.front().row_bytes();
+  const bool is_converted = is_packed(format) || format != weights.format;
+  if (is_converted && !unconverted_) unconverted_ = allocate(kBufferBytes);
+  const int batch_rows = static_cast<int>(kBufferBytes / row_bytes) / packed::kRows * packed::kRows;
+  if (batch_rows == 0)
+    throw Error("a matrix has {} columns, which is too many for the GPU", weights.columns());
+  const int piece_rows = static_cast<int>(ceil_div(kPieceBytes, row_bytes));
+  auto part = segment.parts.begin();
+  int taken = 0;  // of that part's rows
+  for (int first = 0; first < weights.rows; first += batch_rows) {
+    const int num_rows = std::min(batch_rows, weights.rows - first);
+    std::vector<Piece> stored;
+    std::vector<Piece> made_up;
+    for (int row = 0; row < num_rows;) {
+      for (; taken == part->rows; taken = 0) ++part;
+      const int count = std::min({part->random ? num_rows : piece_rows, part->rows - taken, num_rows - row});
+      (part->random ? made_up : stored).push_back({&*part, taken, count, row * row_bytes});
+      taken += count;
+      row += count;
     }
-    const int piece_rows = static_cast<int>(ceil_div(kPieceBytes, part.row_bytes()));
-    for (int first = 0; first < part.rows; first += piece_rows) {
-      const int count = std::min(piece_rows, part.rows - first);
-      if (gathered + count * part.row_bytes() > kBufferBytes) send_gathered();
-      pieces_.push_back({&part, first, count, gathered});
-      gathered += count * part.row_bytes();
+    std::byte* destination = is_converted
+                                 ? unconverted_.get()
+                                 : reinterpret_cast<std::byte*>(const_cast<uint8_t*>(weights.at(first, 0)));
+    if (!stored.empty()) send_pieces(stored, destination);
+    for (const Piece& piece : made_up) {
+      fill_random(gpu_, *piece.part, piece.first_row, piece.num_rows, destination + piece.offset);
     }
+    if (is_converted) convert_rows(gpu_, format, destination, first, num_rows, weights);
   }
-  send_gathered();
 }
 
-void MatrixLoader::send_pieces(std::byte* destination, size_t bytes) {
+void MatrixLoader::send_pieces(std::span<const Piece> pieces, std::byte* destination) {
   if (!threads_) {
-    threads_ = std::make_unique<ThreadPool>(std::min<int>(usable_cores(), kBufferBytes / kPieceBytes));
+    threads_ = std::make_unique<ThreadPool>(std::min(usable_cores(), kMostThreads));
     for (PinnedBytes& buffer : buffers_) buffer = allocate_pinned(kBufferBytes);
     for (Event& event : sent_) event = make_event();
   }
   next_buffer_ ^= 1;
   std::byte* buffer = buffers_[next_buffer_].get();
   check(cudaEventSynchronize(sent_[next_buffer_].get()), "loading weights");
-  threads_->for_each(static_cast<int>(pieces_.size()), [&](int index, int) {
-    const Piece& piece = pieces_[index];
+  threads_->for_each(static_cast<int>(pieces.size()), [&](int index, int) {
+    const Piece& piece = pieces[index];
     piece.part->copy_values(piece.first_row, piece.num_rows, buffer + piece.offset);
   });
-  pieces_.clear();
-  check(cudaMemcpyAsync(destination, buffer, bytes, cudaMemcpyHostToDevice, gpu_.stream), "loading weights");
+  const Piece& last = pieces.back();
+  send(buffer, last.offset + last.num_rows * last.part->row_bytes(), destination);
   check(cudaEventRecord(sent_[next_buffer_].get(), gpu_.stream), "loading weights");
+}
+
+void MatrixLoader::send(const void* source, size_t bytes, const void* destination) const {
+  check(cudaMemcpyAsync(const_cast<void*>(destination), source, bytes, cudaMemcpyHostToDevice, gpu_.stream),
+        "loading weights");
 }
 
 }  // namespace qwick::cuda

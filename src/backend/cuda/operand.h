@@ -15,7 +15,8 @@ struct Operand {
 
 // The operand format that weights of this format are multiplied with. Only Hopper's path multiplies in FP8.
 constexpr WeightFormat operand_format(const Gpu& gpu, WeightFormat weights) {
-  return weights == WeightFormat::kFp8Block && !gpu.is_hopper ? WeightFormat::kBf16 : weights;
+  return is_packed(weights) || (weights == WeightFormat::kFp8Block && !gpu.is_hopper) ? WeightFormat::kBf16
+                                                                                      : weights;
 }
 
 // The same rows in each format that is wanted. Those with no memory are not made.

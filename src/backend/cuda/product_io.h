@@ -29,11 +29,15 @@ struct Destination {
   bool has_gelu = false;  // in its tanh form, after the bias; only tiled products take it
 };
 
-// The gate and the up projection have the same format.
 struct FeedForwardSegments {
   const Segment& gate;
   const Segment& up;
   const Segment& down;
+
+  // Whether the first product is one for the kernels that decode any weights, whose rows are all BF16.
+  constexpr bool needs_decoding() const {
+    return is_packed(gate.weights.format) || gate.weights.format != up.weights.format;
+  }
 };
 
 }  // namespace qwick::cuda

@@ -1,27 +1,35 @@
 #include "backend/cuda/kernel.cuh"
 #include "backend/cuda/matrix.h"
+#include "quant/random_blocks.h"
 
 namespace qwick::cuda {
 namespace {
 
-__global__ void fill_kernel(RandomWeights random, WeightFormat format, size_t num_words, uint32_t* words) {
+// A thread draws a block of an integer format, or a word of another. `first` and `count` are in those.
+__global__ void fill_kernel(RandomWeights random, WeightFormat format, size_t first, size_t count,
+                            uint8_t* out) {
   const size_t stride = static_cast<size_t>(gridDim.x) * blockDim.x;
-  for (size_t i = blockIdx.x * blockDim.x + threadIdx.x; i < num_words; i += stride) {
-    uint32_t word = 0;
-    if (format == WeightFormat::kFp8Block) {
-      for (int j = 0; j < 4; ++j) word |= random.bits(format, 4 * i + j) << (8 * j);
-    } else {
-      for (int j = 0; j < 2; ++j) word |= random.bits(format, 2 * i + j) << (16 * j);
+  const int bytes = format_info(format).block_bytes;
+  for (size_t i = blockIdx.x * blockDim.x + threadIdx.x; i < count; i += stride) {
+    if (is_integer(format)) {
+      random_block(format, random, first + i, out + i * bytes);
+      continue;
     }
-    words[i] = word;
+    uint32_t word = 0;
+    const int word_values = 4 / bytes;
+    for (int j = 0; j < word_values; ++j)
+      word |= random.bits(format, (first + i) * word_values + j) << (8 * bytes * j);
+    store_as(out + 4 * i, word);
   }
 }
 
 }  // namespace
 
-void fill_random(const Gpu& gpu, const StoredRows& rows, std::byte* values) {
+void fill_random(const Gpu& gpu, const StoredRows& rows, int first, int count, std::byte* values) {
+  const size_t row_draws =
+      rows.row_bytes() / (is_integer(rows.format) ? format_info(rows.format).block_bytes : 4);
   launch<fill_kernel>(gpu, {.grid = dim3(8 * gpu.num_sms), .threads = 256, .overlaps = false}, *rows.random,
-                      rows.format, rows.rows * rows.row_bytes() / 4, reinterpret_cast<uint32_t*>(values));
+                      rows.format, first * row_draws, count * row_draws, reinterpret_cast<uint8_t*>(values));
 }
 
 cudaError_t find_kernel_version(int& version) {

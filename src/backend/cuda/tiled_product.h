@@ -14,7 +14,7 @@ struct RowTile {
 };
 
 // Output rows [0, num_dense_rows) meet the dense weights. The rows of `tiles` come after those, and meet
-// their expert's part of the grouped weights. All weights of one product have the same format.
+// their expert's part of the grouped weights. Their formats may differ only if they need decoding.
 struct TiledProduct {
   Segment dense[2];  // the matrix; or for a gated product, the gate and the up projection
   Segment grouped[2];
@@ -23,6 +23,7 @@ struct TiledProduct {
   const RowTile* tiles = nullptr;
   const int32_t* num_tiles = nullptr;
   int most_tiles = 0;
+  int num_grouped_rows = 0;  // at most
   Operand in;
   const int32_t* sources =
       nullptr;  // if set, a grouped output row reads input row sources[row], else its own
@@ -36,6 +37,12 @@ struct TiledProduct {
   Destination out;    // for the others
 
   constexpr const Weights& any_weights() const { return (num_dense_rows > 0 ? dense : grouped)[0].weights; }
+  constexpr bool needs_decoding(const Gpu& gpu) const {
+    const Segment* some = num_dense_rows > 0 ? dense : grouped;
+    const WeightFormat format = some[0].weights.format;
+    return is_packed(format) || in.format != operand_format(gpu, format) ||
+           (is_gated && some[1].weights.format != format);
+  }
 };
 
 // The most rows that a RowTile may have.
@@ -43,8 +50,11 @@ constexpr int most_tile_rows(const Gpu& gpu) { return gpu.is_hopper ? 128 : 64; 
 
 void multiply_on_hopper(const Gpu& gpu, const TiledProduct& product);
 void multiply_on_any_card(const Gpu& gpu, const TiledProduct& product);
+// Takes BF16 rows, and weights of any formats, which it decodes as it goes. A gated result is BF16 too.
+void decode_and_multiply(const Gpu& gpu, const TiledProduct& product);
 
 inline void multiply(const Gpu& gpu, const TiledProduct& product) {
+  if (product.needs_decoding(gpu)) return decode_and_multiply(gpu, product);
   gpu.is_hopper ? multiply_on_hopper(gpu, product) : multiply_on_any_card(gpu, product);
 }
 

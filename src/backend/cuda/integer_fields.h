@@ -1,0 +1,208 @@
+#pragma once
+
+// Writes and reads single weights of a packed block, for any format. Products use integer_decode.cuh instead.
+
+#include <algorithm>
+#include <array>
+
+#include "backend/cuda/integer_layout.h"
+
+namespace qwick::cuda::packed {
+
+// Bits [first, first + bits) of one lane's record.
+struct Field {
+  int records_at = 0;  // in bits, from the block's start
+  int record_bits = 0;
+  int lane = 0;
+  int first = 0;
+  int bits = 0;
+
+  // Calls visit(word of the block, shift within it, shift within the value, mask) for each piece.
+  template <typename Visit>
+  constexpr void for_each_piece(Visit visit) const {
+    int slice_first = 0;
+    for (int done = 0; done < bits;) {
+      const int slice = slice_bits(record_bits - slice_first);
+      const int within = first + done - slice_first;
+      if (within >= slice) {
+        slice_first += slice;
+        continue;
+      }
+      const int at = records_at + kLanes * slice_first + lane * slice + within;
+      const int count = std::min(std::min(bits - done, slice - within), 32 - at % 32);
+      visit(at / 32, at % 32, done, ~0U >> (32 - count));
+      done += count;
+    }
+  }
+
+  constexpr uint32_t read(const uint32_t* block) const {
+    uint32_t value = 0;
+    for_each_piece([&](int word, int shift, int done, uint32_t mask) {
+      value |= (block[word] >> shift & mask) << done;
+    });
+    return value;
+  }
+};
+
+// The fields of one run of a block. Value i of the run is in half i / 16 and octet i / 8.
+class RunFields {
+ public:
+  constexpr RunFields(const Layout& layout, int row, int run)
+      : layout_(layout), row_(row), run_(run), quarter_(run % 2 * 2 + row % 2) {}
+
+  constexpr Field unit() const {
+    const int group = (row_ / 2 * kColumns + run_ * kRunValues) / layout_.unit_columns;
+    return {(2 * group + row_ % 2) * layout_.unit_bits(), 32, 0, 0, layout_.unit_bits()};
+  }
+  // With the offset above it.
+  constexpr Field scale(int half) const {
+    return {8 * layout_.units_bytes(), layout_.scale_record_bits(), lane(run_ / 2),
+            layout_.scale_at(quarter_, half), layout_.scale_bits + layout_.offset_bits};
+  }
+  constexpr Field low_code(int i) const { return plane(i, 0, layout_.low_bits()); }
+  constexpr Field high_code(int i) const {
+    return plane(i, 32 * layout_.low_bits(), layout_.traits.code_bits - layout_.low_bits());
+  }
+  constexpr Field index(int i) const {
+    const Codebook& book = layout_.codebook;
+    return in_step(i / 8, layout_.index_at(quarter_, i % 8 / book.point_values), book.index_bits);
+  }
+  constexpr Field sign(int i) const { return in_step(i / 8, 4 * (i % 8) + quarter_, 1); }
+
+ private:
+  constexpr int lane(int t) const { return row_ / 2 * 4 + t; }
+  constexpr Field in_step(int t, int first, int bits) const {
+    return {8 * (layout_.header_bytes() + run_ / 2 * layout_.step_bytes()), layout_.code_record_bits(),
+            lane(t), first, bits};
+  }
+  constexpr Field plane(int i, int first, int bits) const {
+    if (bits == 0) return {};
+    return in_step(i % 8 / 2, first + layout_.code_at(bits, quarter_, i / 8 * 2 + i % 2), bits);
+  }
+
+  Layout layout_;
+  int row_;
+  int run_;
+  int quarter_;
+};
+
+// Codebooks whose points spell their own index, so that a format's decoder also finds its indices.
+constexpr Codebooks index_codebooks() {
+  Codebooks books{};
+  const auto fill = [](auto& points, int bits) {
+    for (unsigned index = 0; index < std::size(points); ++index) {
+      for (unsigned i = 0; i < sizeof(points[0]); ++i) {
+        points[index] |= uint64_t{index >> (bits * i) & ((1U << bits) - 1)} << (8 * i);
+      }
+    }
+  };
+  fill(books.iq1, 2);
+  fill(books.iq2_xxs, 2);
+  fill(books.iq2_xs, 2);
+  fill(books.iq2_s, 2);
+  fill(books.iq3_xxs, 3);
+  fill(books.iq3_s, 3);
+  return books;
+}
+
+constexpr std::array<uint32_t, kNumPoints> list_points(const Codebooks& books) {
+  std::array<uint32_t, kNumPoints> list{};
+  const auto add = [&](const auto& points, int at) {
+    for (const auto point : points) {
+      for (unsigned i = 0; i < sizeof(point); ++i) list[at] |= (point >> (8 * i) & 15) << (4 * i);
+      ++at;
+    }
+  };
+  add(books.iq1, kIq1Points);
+  add(books.iq2_xxs, kIq2XxsPoints);
+  add(books.iq2_xs, kIq2XsPoints);
+  add(books.iq2_s, kIq2SPoints);
+  add(books.iq3_xxs, kIq3XxsPoints);
+  add(books.iq3_s, kIq3SPoints);
+  return list;
+}
+
+constexpr uint32_t unit_field(const Layout& layout, const IntegerRun& run) {
+  const auto bits = std::bit_cast<uint32_t>(run.unit);
+  if (layout.unit == Unit::kExponent) return bits >> 23;
+  if (layout.unit == Unit::kGroup) return bits | (layout.traits.zero - run.offsets[0]);
+  return float_to_f16(run.unit * static_cast<float>(layout.unit_divisor)) |
+         uint32_t{float_to_f16(run.offset_unit)} << 16;
+}
+
+// Packs the run at `column` of a stored row into a zeroed block, by calling set_bits(word, bits).
+template <typename SetBits>
+constexpr void pack_run(WeightFormat format, const uint8_t* stored_row, int row, int column,
+                        const Codebooks& index_books, SetBits set_bits) {
+  const Layout layout = layout_of(format);
+  const FormatInfo info = format_info(format);
+  const uint8_t* stored = stored_row + column / info.block_values * info.block_bytes;
+  const IntegerRun run =
+      format == WeightFormat::kFp8Row
+          ? blocks::bytes(stored, 1, 0)
+          : decode_run(format, stored, column % info.block_values / kRunValues, index_books);
+  const RunFields fields(layout, row % kRows, column % kColumns / kRunValues);
+  const auto write = [&](const Field& field, uint32_t value) {
+    field.for_each_piece([&](int word, int shift, int done, uint32_t mask) {
+      set_bits(word, (value >> done & mask) << shift);
+    });
+  };
+  const Codebook& book = layout.codebook;
+  write(fields.unit(), unit_field(layout, run));
+  for (int half = 0; half < layout.run_scales(); ++half) {
+    const int offset = layout.has_codebook() ? run.code(0) >> book.code_bits() : run.offsets[half];
+    write(fields.scale(half),
+          (run.scales[half] - layout.least_scale) / layout.scale_step | offset << layout.scale_bits);
+  }
+  uint32_t index = 0;
+  for (int i = 0; i < kRunValues; ++i) {
+    const int code = run.code(i);
+    if (!layout.has_codebook()) {
+      write(fields.low_code(i), code);
+      write(fields.high_code(i), code >> layout.low_bits());
+      continue;
+    }
+    if (i % 8 < book.octet_signs) write(fields.sign(i), code >> book.code_bits());
+    index |= (code & ((1U << book.code_bits()) - 1)) << (i % book.point_values * book.code_bits());
+    if ((i + 1) % book.point_values != 0) continue;
+    write(fields.index(i), index);
+    index = 0;
+  }
+}
+
+// Exactly the weight that the file holds, but for its row's scale.
+constexpr float unpack_weight(WeightFormat format, const uint32_t* block, int row, int column,
+                              const uint32_t* points) {
+  const Layout layout = layout_of(format);
+  const RunFields fields(layout, row % kRows, column % kColumns / kRunValues);
+  const int i = column % kRunValues;
+  const uint32_t unit_bits = fields.unit().read(block);
+  const uint32_t scale_bits = fields.scale(i / 16 % layout.run_scales()).read(block);
+  uint32_t code = 0;
+  if (const Codebook& book = layout.codebook; layout.has_codebook()) {
+    uint32_t sign = scale_bits >> layout.scale_bits;
+    const bool is_implied = i % 8 >= book.octet_signs;
+    for (int other = 0; other < book.octet_signs; ++other) {
+      if (is_implied || other == i % 8) sign ^= fields.sign(i / 8 * 8 + other).read(block);
+    }
+    code = (points[book.first_point + fields.index(i).read(block)] >> (i % book.point_values * 4) & 15) |
+           sign << book.code_bits();
+  } else {
+    code = fields.low_code(i).read(block) | fields.high_code(i).read(block) << layout.low_bits();
+  }
+  if (format == WeightFormat::kFp8Row) return fp8_to_float(code);
+  const auto value = static_cast<float>(level(format, static_cast<int>(code)));
+  if (layout.unit == Unit::kNone) return value;
+  if (layout.unit == Unit::kExponent) return std::bit_cast<float>(unit_bits << 23) * value;
+  if (layout.unit == Unit::kGroup) {
+    return std::bit_cast<float>(unit_bits & ~0xffU) *
+           (static_cast<float>(code) - static_cast<float>(unit_bits & 0xff));
+  }
+  const int scale = layout.least_scale + layout.scale_step * blocks::field(scale_bits, 0, layout.scale_bits);
+  const uint32_t offset = layout.offset_bits == 0 ? 1 : scale_bits >> layout.scale_bits;
+  return f16_to_float(unit_bits) / static_cast<float>(layout.unit_divisor) * static_cast<float>(scale) *
+             value +
+         f16_to_float(unit_bits >> 16) * static_cast<float>(offset);
+}
+
+}  // namespace qwick::cuda::packed
