@@ -41,7 +41,7 @@ void take_buffer(CUcontext, uint32_t, uint8_t* buffer, size_t, size_t used_bytes
   for (CUpti_Activity* record = nullptr;
        cuptiActivityGetNextRecord(buffer, used_bytes, &record) == CUPTI_SUCCESS;) {
     const auto& kernel = *reinterpret_cast<CUpti_ActivityKernel10*>(record);
-    kernels().push_back({kernel.name, kernel.gridX * kernel.gridY, kernel.start, kernel.end});
+    kernels().push_back({kernel.name, kernel.gridX * kernel.gridY * kernel.gridZ, kernel.start, kernel.end});
   }
   std::free(buffer);
 }
@@ -64,20 +64,24 @@ void print_step(std::span<const Kernel> step) {
     const Kernel* kernel;
     int count;
     double microseconds;
+    double early_microseconds;  // by which it started before its predecessor ended
   };
   std::vector<Stage> stages;
   for (size_t i = 1; i < step.size(); ++i) {
     const std::string key = name_of(step[i]) + std::to_string(step[i].num_blocks) + name_of(step[i - 1]);
     auto stage = std::ranges::find(stages, key, &Stage::key);
-    if (stage == stages.end()) stage = stages.insert(stage, {key, &step[i], 0, 0});
+    if (stage == stages.end()) stage = stages.insert(stage, {key, &step[i], 0, 0, 0});
     ++stage->count;
+    stage->early_microseconds +=
+        static_cast<double>(static_cast<int64_t>(step[i - 1].end_ns - step[i].start_ns)) / 1e3;
     stage->microseconds += static_cast<double>(step[i].end_ns - step[i - 1].end_ns) / 1e3;
   }
   std::printf("step of %d rows: %zu kernels, %.1f us\n", step[2].num_blocks, step.size() - 1,
               static_cast<double>(step.back().end_ns - step.front().end_ns) / 1e3);
   for (const Stage& stage : stages) {
-    std::printf("  %-44s %6d blocks %3d x %7.1f = %7.0f\n", name_of(*stage.kernel).c_str(),
-                stage.kernel->num_blocks, stage.count, stage.microseconds / stage.count, stage.microseconds);
+    std::printf("  %-44s %6d blocks %3d x %7.1f = %7.0f, %6.1f early\n", name_of(*stage.kernel).c_str(),
+                stage.kernel->num_blocks, stage.count, stage.microseconds / stage.count, stage.microseconds,
+                stage.early_microseconds / stage.count);
   }
 }
 
@@ -88,9 +92,9 @@ void report() {
   // A step's span starts with the kernel before it, and goes on with the resolving and the embedding kernel.
   std::map<int, std::span<const Kernel>> by_rows;
   for (size_t i = 1, begin = 0; i <= all.size(); ++i) {
-    if (i < all.size() && name_of(all[i]) != "resolve_kernel") continue;
+    if (i < all.size() && name_of(all[i]) != "resolve_kernel" && name_of(all[i]) != "read_kernel") continue;
     if (begin > 0) by_rows[all[begin + 1].num_blocks] = std::span(all).subspan(begin - 1, i - begin + 1);
-    begin = i;
+    begin = i < all.size() && name_of(all[i]) == "resolve_kernel" ? i : 0;
   }
   for (const auto& [rows, step] : by_rows) print_step(step);
 }

@@ -82,7 +82,9 @@ __device__ void widen_pages(const QueryTile& tile, Shared<kHeadSize>& shared) {
   }
 }
 
-template <int kHeadSize>
+// Reading both operands of so narrow a product takes shared memory longer than the tensor cores need. So the
+// first kHeld blocks of the queries' columns stay in registers.
+template <int kHeadSize, int kHeld>
 __device__ void attend_pages(const QueryTile& tile, Shared<kHeadSize>& shared) {
   constexpr int kPanels = Shared<kHeadSize>::kPanels;
   const int group = warp_index() / 4;
@@ -94,12 +96,18 @@ __device__ void attend_pages(const QueryTile& tile, Shared<kHeadSize>& shared) {
       copy_async_16(shared.queries[group][panel] + swizzled<kStripBytes>(query, thread % 8),
                     source + panel * kPanelColumns);
     }
+    if (tile.attention.shape.has_gate && thread % 8 < kPanels)
+      prefetch_to_l2(source + kHeadSize + thread % 8 * kPanelColumns);
   }
   commit_copies();
   wait_for_copies<0>();
   fence_async_proxy();
   group == 0 ? sync_some<1, kWarpgroupSize>() : sync_some<2, kWarpgroupSize>();
 
+  uint4 held[kHeld];
+#pragma unroll
+  for (int k = 0; k < kHeld; ++k)
+    held[k] = load_a<kStripBytes>(shared.queries[group][k / 4], thread / kWarpSize, k % 4);
   RunningAttention<kHeadSize, kHeadSize> running(tile, 16 * warp_index());
   StageCursor stage{Shared<kHeadSize>::kStages};
   const uint64_t queries = describe_tile(shared.queries[group]);
@@ -114,7 +122,11 @@ __device__ void attend_pages(const QueryTile& tile, Shared<kHeadSize>& shared) {
 #pragma unroll
     for (int k = 0; k < kHeadSize / 16; ++k) {
       const int offset = k / 4 * sizeof(Panel) / 16 + k % 4 * 2;
-      warpgroup_mma<WeightFormat::kBf16>(scores, queries + offset, keys + offset, k > 0);
+      if (k < kHeld) {
+        warpgroup_mma<false>(scores, 0, held[k], keys + offset, k > 0);
+      } else {
+        warpgroup_mma<WeightFormat::kBf16>(scores, queries + offset, keys + offset);
+      }
     }
     commit_products();
     wait_for_products<0>();
@@ -134,8 +146,8 @@ __device__ void attend_pages(const QueryTile& tile, Shared<kHeadSize>& shared) {
     for (int k = 0; k < kPageTokens / 16; ++k) {
 #pragma unroll
       for (int panel = 0; panel < kPanels; ++panel) {
-        warpgroup_mma_transposed(running.output, 8 * panel, weights[k],
-                                 values + panel * sizeof(Panel) / 16 + k * kStripBytes);
+        warpgroup_mma<true>(running.output, 8 * panel, weights[k],
+                            values + panel * sizeof(Panel) / 16 + k * kStripBytes);
       }
     }
     commit_products();
@@ -163,15 +175,15 @@ __global__ void __launch_bounds__(kThreads, 1) attention_kernel(const __grid_con
   __syncthreads();
   wait_for_predecessor();
   if (warp_index() >= 4 * kGroups) {
-    shrink_registers<kIsFp8 ? 72 : 40>();
+    shrink_registers<kIsFp8 ? 72 : 24>();
     if constexpr (kIsFp8) {
       widen_pages(tile, shared);
     } else if (threadIdx.x == kGroups * kWarpgroupSize) {
       fetch_pages(tile, shared);
     }
   } else {
-    grow_registers<kIsFp8 ? 216 : 232>();
-    attend_pages(tile, shared);
+    grow_registers<kIsFp8 ? 216 : 240>();
+    attend_pages < kHeadSize, kHeadSize<256 ? kHeadSize / 16 : kIsFp8 ? 6 : 12>(tile, shared);
   }
 #endif
 }

@@ -4,16 +4,14 @@
 namespace qwick::cuda {
 namespace {
 
-constexpr int kColumns = 64;
 constexpr int kThreads = 128;
-constexpr int kColumnLanes = kColumns / 4;
-constexpr int kWays = kThreads / kColumnLanes;  // splits that are read side by side
 
-// A block merges kColumns of one head of one row. Each way keeps its own running softmax over its splits.
+// A block merges some columns of one row, and reads kWays splits side by side. Each way keeps its own running
+// softmax over its splits.
+template <int kWays>
 __global__ void __launch_bounds__(kThreads) merge_kernel(const __grid_constant__ Attention attention) {
+  constexpr int kColumnLanes = kThreads / kWays;
   constexpr int kBatch = 8;
-  __shared__ float4 outputs[kWays][kColumnLanes];
-  __shared__ float2 weights[kWays];  // the largest log-sum, and the total weight relative to it
 
   const bool has_row = blockIdx.x < attention.step.counts->split_rows;
   const SplitRow split = has_row ? attention.step.split_rows[blockIdx.x] : SplitRow{};
@@ -21,8 +19,10 @@ __global__ void __launch_bounds__(kThreads) merge_kernel(const __grid_constant__
   if (!has_row) return;
 
   const AttentionShape& shape = attention.shape;
-  const int head = blockIdx.y * kColumns / shape.head_size;
-  const int column = blockIdx.y * kColumns % shape.head_size + 4 * (threadIdx.x % kColumnLanes);
+  const int own_column = 4 * (blockIdx.y * kColumnLanes + threadIdx.x % kColumnLanes);
+  if (kWays == 1 && own_column >= shape.output_width()) return;
+  const int head = own_column / shape.head_size;
+  const int column = own_column % shape.head_size;
   const int way = threadIdx.x / kColumnLanes;
   const Bf16* gate = attention.projected[split.row] + head * shape.query_stride() + shape.head_size + column;
   const uint2 gates = shape.has_gate ? load_as<uint2>(gate) : uint2{};
@@ -54,13 +54,17 @@ __global__ void __launch_bounds__(kThreads) merge_kernel(const __grid_constant__
       if (first + i * kWays < split.num_splits) add(log_sums[i], 1, parts[i]);
     }
   }
-  outputs[way][threadIdx.x % kColumnLanes] = output;
-  if (threadIdx.x % kColumnLanes == 0) weights[way] = {largest, total};
-  __syncthreads();
-  if (way != 0) return;
+  if constexpr (kWays > 1) {
+    __shared__ float4 outputs[kWays][kColumnLanes];
+    __shared__ float2 weights[kWays];  // the largest log-sum, and the total weight relative to it
+    outputs[way][threadIdx.x % kColumnLanes] = output;
+    if (threadIdx.x % kColumnLanes == 0) weights[way] = {largest, total};
+    __syncthreads();
+    if (way != 0) return;
 #pragma unroll
-  for (int other = 1; other < kWays; ++other)
-    add(weights[other].x, weights[other].y, outputs[other][threadIdx.x]);
+    for (int other = 1; other < kWays; ++other)
+      add(weights[other].x, weights[other].y, outputs[other][threadIdx.x]);
+  }
   output = output * (total == 0 ? 0 : 1 / total);
   if (shape.has_gate) {
     const float4 opening = unpack_bf16(gates);
@@ -72,8 +76,12 @@ __global__ void __launch_bounds__(kThreads) merge_kernel(const __grid_constant__
 }  // namespace
 
 void merge_split_rows(const Gpu& gpu, const Attention& attention, int num_split_rows) {
-  launch<merge_kernel>(gpu, {dim3(num_split_rows, attention.shape.output_width() / kColumns), kThreads},
-                       attention);
+  // The more rows are split, the fewer splits each has.
+  const auto grid = [&](int ways) {
+    return dim3(num_split_rows, ceil_div(attention.shape.output_width(), 4 * kThreads / ways));
+  };
+  num_split_rows < 16 ? launch<merge_kernel<8>>(gpu, {grid(8), kThreads}, attention)
+                      : launch<merge_kernel<1>>(gpu, {grid(1), kThreads}, attention);
 }
 
 }  // namespace qwick::cuda

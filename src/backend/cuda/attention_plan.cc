@@ -24,14 +24,32 @@ void AttentionPlanner::plan(std::span<const StepSequence> sequences, Kind& kind)
   int64_t total_keys = 0;
   for (const StepSequence& sequence : sequences)
     total_keys += int64_t{sequence.max_length} * num_query_tiles(sequence);
-  const int64_t most_keys =
-      std::max<int64_t>(ceil_div<int64_t>(total_keys, kind.wanted_tiles), kind.least_keys);
+  const auto splits_of = [&](const StepSequence& sequence, int wanted_tiles) {
+    const int64_t keys = std::max<int64_t>(ceil_div<int64_t>(total_keys, wanted_tiles), kind.least_keys);
+    // An SM holds one long tile, so one too many would double the time. It has room for a spare short one.
+    return static_cast<int>(kind.is_short ? ceil_div<int64_t>(sequence.max_length, keys)
+                                          : std::max<int64_t>(sequence.max_length / keys, 1));
+  };
+  // In keys. Starting and merging a tile costs about as much as the shortest split.
+  const auto time_for = [&](int wanted_tiles) {
+    int num_tiles = 0;
+    int most_keys = 0;
+    for (const StepSequence& sequence : sequences) {
+      if (num_query_tiles(sequence) == 0) continue;
+      num_tiles += num_query_tiles(sequence) * splits_of(sequence, wanted_tiles);
+      most_keys = std::max(most_keys, sequence.max_length / splits_of(sequence, wanted_tiles));
+    }
+    return int64_t{ceil_div(num_tiles, kind.wanted_tiles)} * (most_keys + kind.least_keys);
+  };
+  const bool takes_two_waves =
+      !kind.is_short && time_for(2 * kind.wanted_tiles) < time_for(kind.wanted_tiles);
+  const int wanted_tiles = kind.wanted_tiles * (takes_two_waves ? 2 : 1);
 
   kind.tiles.clear();
   for (int index = 0; index < std::ssize(sequences); ++index) {
     const StepSequence& sequence = sequences[index];
     if (num_query_tiles(sequence) == 0) continue;
-    const int wanted_splits = static_cast<int>(ceil_div<int64_t>(sequence.max_length, most_keys));
+    const int wanted_splits = splits_of(sequence, wanted_tiles);
     const int split_keys = round_up(ceil_div(sequence.max_length, wanted_splits), kPageTokens);
     const int num_splits = ceil_div(sequence.max_length, split_keys);
     // The last queries see the most keys, so they start first.

@@ -18,7 +18,7 @@ class AttentionPlanner {
 
   // Bounds for any step of so many rows.
   int most_short_tiles(int num_rows) const { return num_rows + short_.wanted_tiles; }
-  int most_long_tiles(int num_rows) const { return num_rows + long_.wanted_tiles; }
+  int most_long_tiles(int num_rows) const { return num_rows + 2 * long_.wanted_tiles; }
   int most_partial_rows() const { return most_partial_rows(short_) + most_partial_rows(long_); }
 
  private:
@@ -31,7 +31,7 @@ class AttentionPlanner {
   };
 
   void plan(std::span<const StepSequence> sequences, Kind& kind);
-  // Only a sequence longer than a split is split, so those that are make at most twice the wanted tiles.
+  // The sequences that are split make at most twice the wanted tiles.
   int most_partial_rows(const Kind& kind) const {
     return ceil_div(2 * kind.wanted_tiles * kind.tile_queries, group_size_);
   }

@@ -109,23 +109,25 @@ class RunningAttention {
         }
         continue;
       }
+      Bf16* out =
+          attention.out[tile.sequence.first_row + tile.token(query)] + tile.head(query) * kHeadSize + column;
+      const auto store = [&](int fragment, float2 opening) {
+        store_as(out + 8 * fragment, pack_bf16(output[fragment][2 * i] * inverse * opening.x,
+                                               output[fragment][2 * i + 1] * inverse * opening.y));
+      };
+      if (!attention.shape.has_gate) {
+#pragma unroll
+        for (int fragment = 0; fragment < kColumns / 8; ++fragment) store(fragment, {1, 1});
+        continue;
+      }
       uint32_t gates[kColumns / 8];
       const Bf16* gate = tile.query_values(query) + kHeadSize + column;
 #pragma unroll
-      for (int fragment = 0; fragment < kColumns / 8; ++fragment) {
-        if (attention.shape.has_gate) gates[fragment] = load_as<uint32_t>(gate + 8 * fragment);
-      }
-      Bf16* out =
-          attention.out[tile.sequence.first_row + tile.token(query)] + tile.head(query) * kHeadSize + column;
+      for (int fragment = 0; fragment < kColumns / 8; ++fragment)
+        gates[fragment] = load_as<uint32_t>(gate + 8 * fragment);
 #pragma unroll
-      for (int fragment = 0; fragment < kColumns / 8; ++fragment) {
-        float2 pair{output[fragment][2 * i] * inverse, output[fragment][2 * i + 1] * inverse};
-        if (attention.shape.has_gate) {
-          const float2 opening = unpack_bf16(gates[fragment]);
-          pair = {pair.x * sigmoid(opening.x), pair.y * sigmoid(opening.y)};
-        }
-        store_as(out + 8 * fragment, pack_bf16(pair.x, pair.y));
-      }
+      for (int fragment = 0; fragment < kColumns / 8; ++fragment)
+        store(fragment, {sigmoid(unpack_bf16(gates[fragment]).x), sigmoid(unpack_bf16(gates[fragment]).y)});
     }
   }
 

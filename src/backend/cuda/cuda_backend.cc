@@ -29,6 +29,11 @@ FeedForwardSegments segments_of(const FeedForwardWeights& weights) {
   return {only_segment(*weights.gate), only_segment(*weights.up), only_segment(*weights.down)};
 }
 
+Destination destination(const Activations& out, const float* bias = nullptr) {
+  return {own(out).precision == Precision::kFull ? Destination::kStoreF32 : Destination::kStoreBf16,
+          own(out).memory.get(), own(out).stride, bias};
+}
+
 // All that `configure` sets up, in one allocation.
 struct Workspace {
   Workspace(const Gpu& gpu, const ModelConfig& config, const StepLimits& limits, Arena& arena)
@@ -177,11 +182,16 @@ class CudaBackend : public Backend {
     work_->steps.begin(plan);
   }
   void end_step(Activations& logits, const TokenMasks& masks) override {
+    work_->many_rows.settle();
     work_->steps.end(rows_of<float>(logits), masks);
   }
   std::vector<TokenResult> collect_step() override { return work_->steps.collect(); }
 
-  std::function<void()> record(std::function<void()> operations) override {
+  std::function<void()> record(std::function<void()> wanted) override {
+    const auto operations = [this, wanted = std::move(wanted)] {
+      wanted();
+      work_->many_rows.settle();
+    };
     const int max_rows = std::min(limits_.max_rows, limits_.num_slots * kMaxShortRows);
     auto graphs = std::make_shared<Graphs>(gpu_, max_rows, [&](int num_rows) {
       const StepShape covering = work_->steps.covering_shape(num_rows);
@@ -189,7 +199,7 @@ class CudaBackend : public Backend {
       operations();
       shape_ = current;
     });
-    return [this, graphs, operations = std::move(operations)] {
+    return [this, graphs, operations] {
       if (shape_->has_long_sequences() || !graphs->launch(num_rows())) operations();
     };
   }
@@ -202,6 +212,14 @@ class CudaBackend : public Backend {
   void norm_project(const Activations& residual, const Norm& norm, const Matrix& weights, const Vector* bias,
                     Activations& out) override {
     project(normed(residual, norm), weights, floats(bias), out);
+  }
+
+  void route(const Activations& residual, const Norm& norm, const Matrix& router,
+             const FeedForwardWeights& routed, const FeedForwardWeights& shared,
+             Activations& scores) override {
+    if (are_few(num_rows())) return norm_project(residual, norm, router, nullptr, scores);
+    work_->many_rows.route(normed(residual, norm), own(router), segments_of(routed), segments_of(shared),
+                           destination(scores));
   }
 
   void attend(Activations& projected, const AttentionWeights& weights, KvCache& cache,
@@ -221,6 +239,9 @@ class CudaBackend : public Backend {
 
   void delta_rule(Activations& projected, const DeltaWeights& weights, DeltaCache& cache,
                   Activations& out) override {
+    const Operands result = weights.reader != nullptr && !are_few(num_rows())
+                                ? work_->many_rows.expect_input(rows_of<Bf16>(out), own(*weights.reader))
+                                : Operands{as_operand(rows_of<Bf16>(out))};
     const DeltaRule rule{.shape = config_.delta,
                          .step = step(),
                          .projected = rows_of<Bf16>(projected),
@@ -231,21 +252,23 @@ class CudaBackend : public Backend {
                          .epsilon = config_.norm_epsilon,
                          .heads = own(cache).heads,
                          .conv_inputs = own(cache).conv_inputs,
-                         .out = rows_of<Bf16>(out)};
+                         .out = rows_of<Bf16>(out),
+                         .result = result};
     run_recurrence(gpu_, rule, shape_->counts.sequences);
     if (!shape_->has_long_sequences()) return;
     const std::vector<int32_t>& starts = shape_->first_chunks;
     for (auto first = starts.begin(); first + 1 != starts.end();) {
       const auto end = std::upper_bound(first, starts.end(), *first + work_->scan.num_chunks) - 1;
       prepare_chunks(gpu_, rule, *first, *end - *first, work_->scan);
-      scan_chunks(gpu_, rule, static_cast<int>(first - starts.begin()), static_cast<int>(end - first),
-                  work_->scan);
+      (gpu_.is_hopper ? scan_chunks_on_hopper : scan_chunks_on_any_card)(
+          gpu_, rule, static_cast<int>(first - starts.begin()), static_cast<int>(end - first), work_->scan);
       first = end;
     }
     finish_long_rows(gpu_, rule, num_rows());
   }
 
   void project_add(const Activations& in, const Matrix& weights, Activations& residual) override {
+    work_->many_rows.settle();
     const Destination out{Destination::kAddF32, own(residual).memory.get(), own(residual).stride};
     if (are_few(num_rows()))
       return project_add_few_rows(gpu_, rows_of<Bf16>(in), num_rows(), own(weights),
@@ -264,6 +287,7 @@ class CudaBackend : public Backend {
     const NormedRows in = normed(residual, norm);
     if (are_few(in.num_rows) &&
         can_mix_few_rows(gpu_, in.num_rows, config_.feed_forward, segments_of(routed), segments_of(shared))) {
+      work_->many_rows.settle();
       mix_experts_for_few_rows(gpu_, in, config_.feed_forward, rows_of<float>(scores), segments_of(routed),
                                segments_of(shared), work_->many_rows.hidden_scratch());
     } else {
@@ -282,6 +306,7 @@ class CudaBackend : public Backend {
 
   void pair_with_previous(const Matrix& table, const Activations& residual, const PairingNorms& norms,
                           const HiddenCache& cache, Activations& pairs, Activations& out) override {
+    work_->many_rows.settle();
     cuda::pair_with_previous(
         gpu_, step(),
         {own(table).segments.front().weights, normed(residual, norms.final), floats(&norms.embedding),
@@ -289,10 +314,12 @@ class CudaBackend : public Backend {
   }
 
   void keep_hidden(const Activations& residual, const Norm& norm, HiddenCache& cache) override {
+    work_->many_rows.settle();
     cuda::keep_hidden(gpu_, step(), shape_->snapshots, normed(residual, norm), own(cache).states);
   }
 
   std::vector<float> read(const Activations& activations, int num_rows) override {
+    work_->many_rows.settle();
     const CudaActivations& source = own(activations);
     std::vector<float> values(static_cast<size_t>(num_rows) * source.width);
     std::vector<Bf16> narrow(source.precision == Precision::kFull ? 0 : values.size());
@@ -304,6 +331,7 @@ class CudaBackend : public Backend {
   }
 
   void write(std::span<const float> values, Activations& activations) override {
+    work_->many_rows.settle();
     const CudaActivations& target = own(activations);
     std::vector<Bf16> narrow;
     if (target.precision != Precision::kFull)
@@ -333,12 +361,10 @@ class CudaBackend : public Backend {
     return {rows_of<float>(residual), floats(&norm), config_.norm_epsilon, own(residual).width, num_rows()};
   }
 
-  void project(const NormedRows& in, const Matrix& weights, const float* bias, const Activations& out) const {
-    const Destination to{
-        own(out).precision == Precision::kFull ? Destination::kStoreF32 : Destination::kStoreBf16,
-        own(out).memory.get(), own(out).stride, bias};
-    if (are_few(in.num_rows)) return project_few_rows(gpu_, in, own(weights), to);
-    work_->many_rows.project(in, own(weights), to);
+  void project(const NormedRows& in, const Matrix& weights, const float* bias, const Activations& out) {
+    if (!are_few(in.num_rows)) return work_->many_rows.project(in, own(weights), destination(out, bias));
+    work_->many_rows.settle();
+    project_few_rows(gpu_, in, own(weights), destination(out, bias));
   }
 
   // Writes the step's keys and values to the cache.

@@ -18,7 +18,7 @@ __global__ void __launch_bounds__(kWarps* kWarpSize) finish_kernel(const __grid_
   if (sequence.is_short()) return;
 
   const int num_heads = rule.shape.num_value_heads;
-  Bf16* out = rule.out[row] + 4 * lane_index();
+  const Bf16* out = rule.out[row] + 4 * lane_index();
   const Bf16* z = rule.projected[row] + rule.shape.z_offset() + 4 * lane_index();
   for (int first = warp_index() * kHeadsAtOnce; first < num_heads; first += kWarps * kHeadsAtOnce) {
     uint2 heads[kHeadsAtOnce];
@@ -31,8 +31,9 @@ __global__ void __launch_bounds__(kWarps* kWarpSize) finish_kernel(const __grid_
     }
 #pragma unroll
     for (int i = 0; i < kHeadsAtOnce; ++i) {
-      const uint2 normed = pack_bf16(gated_norm(unpack_bf16(heads[i]), gain, gates[i], rule.epsilon));
-      if (first + i < num_heads) store_as(out + (first + i) * kDeltaHeadSize, normed);
+      const float4 normed = gated_norm(unpack_bf16(heads[i]), gain, gates[i], rule.epsilon);
+      if (first + i < num_heads)
+        write_operands(rule.result, row, (first + i) * kDeltaHeadSize + 4 * lane_index(), normed);
     }
   }
 

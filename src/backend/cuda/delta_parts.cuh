@@ -5,15 +5,15 @@
 
 #include "backend/cuda/delta_rule.h"
 #include "backend/cuda/mma.cuh"
+#include "backend/cuda/operand.cuh"
 
 namespace qwick::cuda {
 
 class Convolution {
  public:
-  __device__ Convolution(const DeltaRule& rule, int channel) {
-    const auto* taps = reinterpret_cast<const float4*>(rule.conv) + channel;
+  __device__ explicit Convolution(const float* taps) {
 #pragma unroll
-    for (int i = 0; i < 4; ++i) taps_[i] = taps[i];
+    for (int i = 0; i < 4; ++i) taps_[i] = load_as<float4>(taps + i * kConvTaps);
   }
 
   // Takes in a token from before the first one wanted.

@@ -9,9 +9,9 @@ namespace {
 constexpr int kWarps = 8;
 constexpr int kThreads = kWarps * kWarpSize;
 constexpr int kWarpTokens = kChunkTokens / kWarps;
-constexpr int kRowBytes = kDeltaHeadSize * sizeof(Bf16);
 constexpr int kHeadsAPass = 2;
 
+using HeadTaps = float[kDeltaHeadSize][kConvTaps];
 using Lower = float[kChunkTokens][kChunkTokens + 8];
 
 struct Shared {
@@ -51,23 +51,36 @@ struct Chunk {
     for (int i = 0; i < kConvTaps - 1; ++i) bits[i] = conv_input(rule, sequence, first + i, channel);
   }
 
-  // Makes the queries, the keys, and the values of each value head. `values` are all of the chunk's.
-  __device__ void convolve(int key_head, ChunkKeys& shared_keys, ChunkKeys& keys, ChunkValues* values) const {
+  // The first channel of the queries, the keys, and then each value head.
+  __device__ int first_channel(int key_head, int part) const {
+    const DeltaShape& shape = rule.shape;
+    return kDeltaHeadSize * (part < 2 ? part * shape.num_key_heads + key_head
+                                      : 2 * shape.num_key_heads + shape.value_head_of(key_head, part - 2));
+  }
+
+  __device__ void request_taps(int key_head, HeadTaps* taps) const {
+    for (int part = 0; part < 2 + rule.shape.heads_per_key(); ++part)
+      copy_async(taps[part], rule.conv + first_channel(key_head, part) * kConvTaps, sizeof(HeadTaps),
+                 threadIdx.x, kThreads);
+    commit_copies();
+  }
+
+  // Makes all those parts. `values` are the whole chunk's.
+  __device__ void convolve(int key_head, const HeadTaps* taps, ChunkKeys& shared_keys, ChunkKeys& keys,
+                           ChunkValues* values) const {
     const DeltaShape& shape = rule.shape;
     const int ratio = shape.heads_per_key();
     const int lane = lane_index();
     const int first = threadIdx.x / kWarpSize * kWarpTokens;
-    const auto channel_of = [&](int part) {
-      const int head = part < 2 ? part * shape.num_key_heads + key_head
-                                : 2 * shape.num_key_heads + shape.value_head_of(key_head, part - 2);
-      return head * kDeltaHeadSize + 4 * lane;
-    };
+    const auto channel_of = [&](int part) { return first_channel(key_head, part) + 4 * lane; };
     uint2 next[kConvTaps - 1 + kWarpTokens];
     load(channel_of(0), next);
+    wait_for_copies<0>();
+    __syncthreads();
 #pragma unroll 1
     for (int part = 0; part < 2 + ratio; ++part) {
       if (snapshot_slot >= 0) keep_inputs(channel_of(part));
-      Convolution convolution(rule, channel_of(part));
+      Convolution convolution(taps[part][4 * lane]);
       float4 results[kWarpTokens];
       uint2 bits[kConvTaps - 1 + kWarpTokens];
       memcpy(bits, next, sizeof(bits));
@@ -84,11 +97,11 @@ struct Chunk {
         }
         continue;
       }
-      const int tile = part * sizeof(keys.queries);
+      const int panel = (2 * part + lane / 16) * sizeof(ChunkPanel);
 #pragma unroll
       for (int i = 0; i < kWarpTokens; ++i) {
         const uint2 unit = pack_bf16(to_length(results[i], part == 0 ? kQueryScale : 1));
-        const int at = tile + first * kRowBytes + swizzled<kRowBytes>(i, lane / 2) + lane % 2 * 8;
+        const int at = panel + first * kStripBytes + swizzled<kStripBytes>(i, lane % 16 / 2) + lane % 2 * 8;
         store_as(reinterpret_cast<char*>(&shared_keys) + at, unit);
         store_as(reinterpret_cast<char*>(&keys) + at, unit);
       }
@@ -114,8 +127,8 @@ struct Chunk {
     const float2 sums{through - gates[1].log_decay * kLog2E, through};
     store_as(log_decay + token, sums);
     store_as(beta + token, float2{gates[0].beta, gates[1].beta});
-    store_as(out.decay_from_start + token, float2{fast_exp2(sums.x), fast_exp2(sums.y)});
-    store_as(out.decay_to_end + token, float2{fast_exp2(total - sums.x), fast_exp2(total - sums.y)});
+    store_as(out.decays.from_start + token, float2{fast_exp2(sums.x), fast_exp2(sums.y)});
+    store_as(out.decays.to_end + token, float2{fast_exp2(total - sums.x), fast_exp2(total - sums.y)});
   }
 };
 
@@ -200,6 +213,7 @@ __device__ void solve_block_column(const Lower& lower, int column, const float* 
 __global__ void __launch_bounds__(kThreads, 2)
     prepare_kernel(const __grid_constant__ DeltaRule rule, int first_chunk, ScanScratch scratch) {
   __shared__ __align__(128) Shared shared;
+  extern __shared__ __align__(16) HeadTaps taps[];
   release_successor();
   const DeltaShape& shape = rule.shape;
   const int key_head = blockIdx.x % shape.num_key_heads;
@@ -219,9 +233,10 @@ __global__ void __launch_bounds__(kThreads, 2)
     chunk.make_gates(shape.value_head_of(key_head, first + head), shared.log_decay[head], shared.beta[head],
                      mixing(first + head));
   };
+  chunk.request_taps(key_head, taps);
   wait_for_predecessor();
   make_gates(0);
-  chunk.convolve(key_head, shared.keys, scratch.keys[blockIdx.x],
+  chunk.convolve(key_head, taps, shared.keys, scratch.keys[blockIdx.x],
                  scratch.values + index * shape.num_value_heads);
   __syncthreads();
 
@@ -230,10 +245,11 @@ __global__ void __launch_bounds__(kThreads, 2)
   float products[kChunkTokens / 8][4] = {};
 #pragma unroll
   for (int k = 0; k < kDeltaHeadSize / 16; ++k) {
-    const uint4 rows = load_a<kRowBytes>(warp < 4 ? shared.keys.keys : shared.keys.queries, row_block, k);
+    const char* keys = shared.keys.keys[k / 4];
+    const uint4 rows = load_a<kStripBytes>(warp < 4 ? keys : shared.keys.queries[k / 4], row_block, k % 4);
 #pragma unroll
     for (int block = 0; block < 4; ++block) {
-      if (block <= row_block) mma_block(products, block, rows, load_b<kRowBytes>(shared.keys.keys, block, k));
+      if (block <= row_block) mma_block(products, block, rows, load_b<kStripBytes>(keys, block, k % 4));
     }
   }
 
@@ -251,7 +267,7 @@ __global__ void __launch_bounds__(kThreads, 2)
 #pragma unroll
       for (int block = 0; block < 4; ++block) {
         if (block > row_block) continue;
-        uint32_t operand[4];
+        auto* words = reinterpret_cast<uint32_t*>(out.attention[ChunkMixing::block(row_block, block)]);
 #pragma unroll
         for (int i = 0; i < 4; ++i) {
           const int row = 16 * row_block + lane / 4 + 8 * (i / 2);
@@ -263,13 +279,11 @@ __global__ void __launch_bounds__(kThreads, 2)
               row >= column ? pair[0] * fast_exp2(log_decay[row] - log_decay[column]) : 0,
               row > column ? pair[1] * fast_exp2(log_decay[row] - log_decay[column + 1]) : 0};
           const float beta = shared.beta[head][row];
-          if (warp < 4)
+          if (warp < 4) {
             store_as(&shared.lower[head][row][column], float2{decayed.x * beta, decayed.y * beta});
-          operand[i] = pack_bf16(decayed.x, decayed.y);
-        }
-        if (warp >= 4) {
-          out.attention[ChunkMixing::block(row_block, block)][lane] = {operand[0], operand[1], operand[2],
-                                                                       operand[3]};
+          } else {
+            words[(i % 2 * 2 + i / 2) * kWarpSize + lane] = pack_bf16(decayed.x, decayed.y);
+          }
         }
       }
     }
@@ -286,8 +300,9 @@ __global__ void __launch_bounds__(kThreads, 2)
 
 void prepare_chunks(const Gpu& gpu, const DeltaRule& rule, int first_chunk, int num_chunks,
                     const ScanScratch& scratch) {
-  launch<prepare_kernel>(gpu, {dim3(num_chunks * rule.shape.num_key_heads), kThreads}, rule, first_chunk,
-                         scratch);
+  const int taps_bytes = (2 + rule.shape.heads_per_key()) * sizeof(HeadTaps);
+  launch<prepare_kernel>(gpu, {dim3(num_chunks * rule.shape.num_key_heads), kThreads, taps_bytes}, rule,
+                         first_chunk, scratch);
 }
 
 }  // namespace qwick::cuda

@@ -121,7 +121,7 @@ __device__ void make_inputs(const DeltaRule& rule, const ResolvedSequence& seque
   }
   const int channel = first_channel(rule.shape, warp, head) + 4 * lane;
   const bool keeps_inputs = warp == 2 || head == rule.shape.value_head_of(rule.shape.key_head_of(head), 0);
-  Convolution convolution(rule, channel);
+  Convolution convolution(rule.conv + channel * kConvTaps);
 #pragma unroll
   for (int token = 1 - kConvTaps; token < 0; ++token)
     convolution.remember(conv_input(rule, sequence, token, channel));
@@ -212,8 +212,7 @@ __global__ void __maxnreg__(112)
   __syncthreads();
   if (has_row) {
     const float4 output = load_as<float4>(&shared.inputs[2][warp][4 * lane]);
-    store_as(rule.out[sequence.first_row + warp] + column,
-             pack_bf16(gated_norm(output, gain, z, rule.epsilon)));
+    write_operands(rule.result, sequence.first_row + warp, column, gated_norm(output, gain, z, rule.epsilon));
   }
 }
 

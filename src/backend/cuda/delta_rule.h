@@ -2,6 +2,7 @@
 
 // The gated delta rule with its convolution and gated norm.
 
+#include "backend/cuda/operand.h"
 #include "backend/cuda/step.h"
 
 namespace qwick::cuda {
@@ -36,7 +37,8 @@ struct DeltaRule {
   float epsilon = 0;
   DeltaHead* heads = nullptr;   // [slot, value head]
   Bf16* conv_inputs = nullptr;  // [slot, kConvRingTokens, conv_width]
-  Rows<Bf16> out;
+  Rows<Bf16> out;               // long sequences' rows, before their norm
+  Operands result;
 
   constexpr DeltaHead& head(int slot, int value_head) const {
     return heads[slot * shape.num_value_heads + value_head];
@@ -48,9 +50,16 @@ struct DeltaRule {
 };
 
 // The chunked scan's operands. Each is laid out as the scan wants it in shared memory.
+using ChunkPanel = char[kChunkTokens * kStripBytes];  // a swizzled tile: 64 BF16 values of each token
+
 struct ChunkKeys {
-  char queries[kChunkTokens * kDeltaHeadSize * sizeof(Bf16)];  // swizzled tiles
-  char keys[kChunkTokens * kDeltaHeadSize * sizeof(Bf16)];
+  ChunkPanel queries[2];
+  ChunkPanel keys[2];
+};
+
+struct ChunkDecays {
+  float from_start[kChunkTokens];
+  float to_end[kChunkTokens];
 };
 
 struct ChunkMixing {
@@ -60,9 +69,8 @@ struct ChunkMixing {
 
   // The inverse of (I + strictly-lower(beta K K^T . D)), times beta; as [half of the rows, column, 8 rows].
   uint4 solver[kBlocks][32];
-  uint4 attention[kBlocks][32];  // Q K^T . D, as each lane's operand
-  float decay_from_start[kChunkTokens];
-  float decay_to_end[kChunkTokens];
+  uint4 attention[kBlocks][32];  // Q K^T . D, as [half of the columns, row, 8 columns]
+  ChunkDecays decays;
 };
 
 struct ChunkValues {
@@ -82,8 +90,10 @@ void run_recurrence(const Gpu& gpu, const DeltaRule& rule, int num_sequences);
 // The long sequences' three stages. The first two take consecutive chunks that fit the scratch.
 void prepare_chunks(const Gpu& gpu, const DeltaRule& rule, int first_chunk, int num_chunks,
                     const ScanScratch& scratch);
-void scan_chunks(const Gpu& gpu, const DeltaRule& rule, int first_long_sequence, int num_long_sequences,
-                 const ScanScratch& scratch);
+void scan_chunks_on_hopper(const Gpu& gpu, const DeltaRule& rule, int first_long_sequence,
+                           int num_long_sequences, const ScanScratch& scratch);
+void scan_chunks_on_any_card(const Gpu& gpu, const DeltaRule& rule, int first_long_sequence,
+                             int num_long_sequences, const ScanScratch& scratch);
 void finish_long_rows(const Gpu& gpu, const DeltaRule& rule, int num_rows);
 
 }  // namespace qwick::cuda

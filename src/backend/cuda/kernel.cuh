@@ -21,6 +21,7 @@ struct Launch {
   int shared_bytes = 0;
   // Whether it may start while the kernel before it runs. Such a kernel must call wait_for_predecessor.
   bool overlaps = true;
+  int cluster = 1;  // neighbouring blocks that can reach each other's shared memory; Hopper only
 };
 
 template <auto kKernel, typename... Args>
@@ -37,14 +38,17 @@ void launch(const Gpu& gpu, const Launch& shape, const Args&... args) {
           "setting up a kernel");
     return true;
   }();
-  cudaLaunchAttribute overlap{cudaLaunchAttributeProgrammaticStreamSerialization};
-  overlap.val.programmaticStreamSerializationAllowed = 1;
-  const cudaLaunchConfig_t config{shape.grid,
-                                  dim3(shape.threads),
-                                  static_cast<size_t>(shape.shared_bytes),
-                                  gpu.stream,
-                                  &overlap,
-                                  shape.overlaps && gpu.has_dependent_launch};
+  cudaLaunchAttribute wishes[2] = {};
+  cudaLaunchConfig_t config{shape.grid, dim3(shape.threads), static_cast<size_t>(shape.shared_bytes),
+                            gpu.stream, wishes};
+  if (shape.overlaps && gpu.has_dependent_launch) {
+    wishes[config.numAttrs].id = cudaLaunchAttributeProgrammaticStreamSerialization;
+    wishes[config.numAttrs++].val.programmaticStreamSerializationAllowed = 1;
+  }
+  if (shape.cluster > 1) {
+    wishes[config.numAttrs].id = cudaLaunchAttributeClusterDimension;
+    wishes[config.numAttrs++].val.clusterDim = {static_cast<unsigned>(shape.cluster), 1, 1};
+  }
   check(cudaLaunchKernelEx(&config, kKernel, args...), "launching a kernel");
 }
 
@@ -70,8 +74,9 @@ __device__ inline void wait_and_release() {
 }
 
 __device__ inline int lane_index() { return threadIdx.x % kWarpSize; }
-// The shuffle tells the compiler that all lanes agree.
-__device__ inline int warp_index() { return __shfl_sync(kAllLanes, threadIdx.x / kWarpSize, 0); }
+// Tells the compiler that all lanes agree on a value.
+__device__ inline int uniform(int value) { return __shfl_sync(kAllLanes, value, 0); }
+__device__ inline int warp_index() { return uniform(threadIdx.x / kWarpSize); }
 
 template <typename T>
 __device__ T load_as(const void* address) {
@@ -94,6 +99,17 @@ __device__ inline void add_to(float* at, float2 pair) {
 #else
   add_to(at, pair.x);
   add_to(at + 1, pair.y);
+#endif
+}
+
+__device__ inline void add_to(float* at, float4 four) {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("red.global.add.v4.f32 [%0], {%1, %2, %3, %4};" ::"l"(at), "f"(four.x), "f"(four.y),
+               "f"(four.z), "f"(four.w)
+               : "memory");
+#else
+  add_to(at, float2{four.x, four.y});
+  add_to(at + 2, float2{four.z, four.w});
 #endif
 }
 

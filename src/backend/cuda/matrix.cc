@@ -113,7 +113,6 @@ std::unique_ptr<CudaMatrix> MatrixLoader::load(const StoredMatrix& stored) {
     first_row += weights.rows;
     if (gpu_.is_hopper && !is_packed(weights.format)) {
       loaded.wide_boxes = describe_boxes(weights.values, weights.rows, weights.row_bytes, kWideBoxRows);
-      loaded.narrow_boxes = describe_boxes(weights.values, weights.rows, weights.row_bytes, kNarrowBoxRows);
     }
   }
   return matrix;

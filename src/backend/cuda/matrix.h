@@ -67,13 +67,11 @@ struct Points {
   void add(const Weights& weights);
 };
 
-// Rows that Hopper's copy engine fetches at once, for a wide and for a narrow tile of a product.
+// Rows that Hopper's copy engine fetches at once for a wide tile of a product.
 constexpr int kWideBoxRows = 128;
-constexpr int kNarrowBoxRows = 32;
 
 struct Segment {
   CUtensorMap wide_boxes{};
-  CUtensorMap narrow_boxes{};
   Weights weights;
   int first_row = 0;  // within the matrix
 };

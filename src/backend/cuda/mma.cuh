@@ -19,7 +19,8 @@ __device__ inline void copy_async_16(void* shared, const void* global, bool is_v
                : "memory");
 }
 
-// For bytes that are read once a step. L2 drops them first, and so keeps code and activations.
+// For bytes that are read once a step. L2 drops them first, and so keeps code and activations. Where `shared`
+// has a part that all lanes share, ptxas 13.0 may make an illegal instruction of this: it shows as desc[UR1].
 __device__ inline void stream_async_16(void* shared, const void* global) {
   asm volatile(
       "{\n.reg .b64 policy;\ncreatepolicy.fractional.L2::evict_first.b64 policy;\n"

@@ -13,6 +13,10 @@ struct Operand {
   Rows<float> scales;
 };
 
+inline Operand as_operand(Rows<Bf16> rows) {
+  return {WeightFormat::kBf16, {reinterpret_cast<uint8_t*>(rows.values), 2 * rows.stride}};
+}
+
 // The operand format that weights of this format are multiplied with. Only Hopper's path multiplies in FP8.
 constexpr WeightFormat operand_format(const Gpu& gpu, WeightFormat weights) {
   return is_packed(weights) || (weights == WeightFormat::kFp8Block && !gpu.is_hopper) ? WeightFormat::kBf16

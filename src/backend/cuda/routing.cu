@@ -26,8 +26,9 @@ __global__ void choose_kernel(const StepCounts* counts, FeedForwardShape shape, 
 }
 
 // Every block repeats the sums over experts, then places its share of the pairs.
-__global__ void __launch_bounds__(kMaxExperts) place_kernel(const StepCounts* counts, FeedForwardShape shape,
-                                                            int first_row, int tile_rows, Routing routing) {
+__global__ void __launch_bounds__(kMaxExperts)
+    place_kernel(const StepCounts* counts, FeedForwardShape shape, int first_row, int tile_rows,
+                 int num_counters, Routing routing) {
   using Scan = cub::BlockScan<int64_t, kMaxExperts, cub::BLOCK_SCAN_WARP_SCANS>;
   __shared__ Scan::TempStorage storage;
   __shared__ int first_rows[kMaxExperts];
@@ -51,52 +52,11 @@ __global__ void __launch_bounds__(kMaxExperts) place_kernel(const StepCounts* co
                                      min(tile_rows, count - i * tile_rows)};
   }
   if (index == kMaxExperts - 1) *routing.num_tiles = first_tile + num_tiles;
+  for (int i = index; i < num_counters; i += gridDim.x * kMaxExperts) routing.progress[i] = 0;
   __syncthreads();
   if (!has_pair) return;
   own->place = first_rows[pair.expert] + pair.place;
   routing.sources[first_rows[pair.expert] + pair.place] = row;
-}
-
-constexpr int kSumThreads = 256;
-constexpr int kBatch = 9;  // results that a thread loads at once
-
-__global__ void sum_kernel(const StepCounts* counts, int width, Rows<Bf16> results, Routing routing,
-                           Rows<float> residual) {
-  __shared__ RoutedPair pairs[kMaxChosenExperts + 1];
-  release_successor();
-  const int row = blockIdx.x;
-  const int num_rows = counts->rows;
-  wait_for_predecessor();
-  if (row >= num_rows) return;
-  if (row == 0) {
-    for (int expert = threadIdx.x; expert < kMaxExperts; expert += kSumThreads) {
-      routing.expert_counts[expert * kExpertCountStride] = 0;
-    }
-  }
-  const int num_pairs = routing.pairs.stride;
-  if (threadIdx.x < num_pairs) pairs[threadIdx.x] = routing.pairs[row][threadIdx.x];
-  __syncthreads();
-  for (int column = 8 * threadIdx.x; column < width; column += 8 * kSumThreads) {
-    auto* out = reinterpret_cast<float4*>(residual[row] + column);
-    float4 low = out[0];
-    float4 high = out[1];
-    for (int first = 0; first < num_pairs; first += kBatch) {
-      uint4 eights[kBatch];
-#pragma unroll
-      for (int i = 0; i < kBatch; ++i) {
-        eights[i] = __ldcs(
-            reinterpret_cast<const uint4*>(results[pairs[min(first + i, num_pairs - 1)].place] + column));
-      }
-#pragma unroll
-      for (int i = 0; i < kBatch; ++i) {
-        if (first + i >= num_pairs) break;
-        low = low + unpack_bf16(uint2{eights[i].x, eights[i].y}) * pairs[first + i].weight;
-        high = high + unpack_bf16(uint2{eights[i].z, eights[i].w}) * pairs[first + i].weight;
-      }
-    }
-    out[0] = low;
-    out[1] = high;
-  }
 }
 
 }  // namespace
@@ -106,12 +66,8 @@ void sort_by_expert(const Gpu& gpu, const DeviceStep& step, int num_rows, const 
   launch<choose_kernel>(gpu, {dim3(ceil_div(num_rows, kChooseWarps)), kChooseWarps * kWarpSize}, step.counts,
                         shape, scores, routing);
   launch<place_kernel>(gpu, {dim3(ceil_div(num_rows * shape.num_chosen, kMaxExperts)), kMaxExperts},
-                       step.counts, shape, num_rows, most_tile_rows(gpu), routing);
-}
-
-void add_expert_results(const Gpu& gpu, const DeviceStep& step, int num_rows, int width, Rows<Bf16> results,
-                        const Routing& routing, Rows<float> residual) {
-  launch<sum_kernel>(gpu, {dim3(num_rows), kSumThreads}, step.counts, width, results, routing, residual);
+                       step.counts, shape, num_rows, most_tile_rows(gpu),
+                       most_progress_counters(gpu, shape, num_rows), routing);
 }
 
 }  // namespace qwick::cuda

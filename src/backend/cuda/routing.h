@@ -22,6 +22,7 @@ struct Routing {
   int32_t* sources = nullptr;
   RowTile* tiles = nullptr;
   int32_t* num_tiles = nullptr;
+  int32_t* progress = nullptr;  // for multiply_both
 };
 
 constexpr int most_row_tiles(const Gpu& gpu, const FeedForwardShape& shape, int num_rows) {
@@ -29,11 +30,22 @@ constexpr int most_row_tiles(const Gpu& gpu, const FeedForwardShape& shape, int 
   return num_pairs / most_tile_rows(gpu) + (num_pairs < shape.num_experts ? num_pairs : shape.num_experts);
 }
 
+constexpr int most_progress_counters(const Gpu& gpu, const FeedForwardShape& shape, int num_rows) {
+  return 1 + ceil_div(num_rows, most_tile_rows(gpu)) + most_row_tiles(gpu, shape, num_rows);
+}
+
 // The shared expert takes the products' first `num_rows` rows. Rows that only pad a graph meet no other.
 void sort_by_expert(const Gpu& gpu, const DeviceStep& step, int num_rows, const FeedForwardShape& shape,
                     Rows<float> scores, const Routing& routing);
 
-void add_expert_results(const Gpu& gpu, const DeviceStep& step, int num_rows, int width, Rows<Bf16> results,
-                        const Routing& routing, Rows<float> residual);
+// The experts' results, which the residual has yet to get.
+struct ExpertResults {
+  const StepCounts* counts = nullptr;
+  Routing routing;
+  Rows<Bf16> values;
+};
+
+// Adds them to `in.residual` on the way. With no gain it does only that.
+void make_operands(const Gpu& gpu, const ExpertResults& results, const NormedRows& in, const Operands& out);
 
 }  // namespace qwick::cuda

@@ -4,6 +4,7 @@
 // of kHalf weight rows: neighbouring ones, or the gate's and the up projection's. A warp holds 16 rows of
 // both halves.
 
+#include "backend/cuda/destination.cuh"
 #include "backend/cuda/mma.cuh"
 #include "backend/cuda/operand.cuh"
 #include "backend/cuda/tiled_product.h"
@@ -20,6 +21,7 @@ struct Tile : TilePlace {
   const Segment* weights;  // dense or grouped
   int first_weight_row;
   bool is_grouped;
+  int row_tile;
 };
 
 template <int kRows, int kHalf>
@@ -38,9 +40,9 @@ struct Tiling {
   }
 
   __device__ explicit Tiling(const TiledProduct& product)
-      : product(product),
-        row_tiles(dense_tiles(product) + (product.tiles != nullptr ? *product.num_tiles : 0)),
-        count(row_tiles * column_tiles(product)) {}
+      : Tiling(product, dense_tiles(product) + (product.tiles != nullptr ? *product.num_tiles : 0)) {}
+  __device__ Tiling(const TiledProduct& product, int row_tiles)
+      : product(product), row_tiles(row_tiles), count(row_tiles * column_tiles(product)) {}
 
   // Tiles that run at the same time form a patch, so that both operands stay in L2.
   __device__ Tile operator[](int index) const {
@@ -50,18 +52,20 @@ struct Tiling {
     const int within = index - first_in_band * column_tiles(product);
     const int row_tile = first_in_band + within % band_tiles;
     const int first_column = within / band_tiles * tile_columns(product);
-    if (row_tile < dense_tiles(product)) {
+    if (product.tiles == nullptr || row_tile < dense_tiles(product)) {
       const int first_row = row_tile * kRows;
       return {{first_row, min(kRows, product.num_dense_rows - first_row), first_column},
               product.dense,
               first_column,
-              false};
+              false,
+              row_tile};
     }
     const RowTile rows = product.tiles[row_tile - dense_tiles(product)];
     return {{rows.first_row, rows.num_rows, first_column},
             product.grouped,
             rows.expert * product.width + first_column,
-            true};
+            true,
+            row_tile};
   }
 
   __device__ const Segment& segment(const Tile& tile, int half) const {
@@ -143,39 +147,48 @@ class TileWriter {
     const Destination& out = product_.out;
     const int columns_left = product_.width - first_column;
     if (columns_left <= 0) return;
-    const int own_column = 2 * (lane_index() % 4);
     if (out.bias != nullptr) {
-      for_each_value(sums, [&](float& sum, int, int column) {
-        if (column < columns_left) sum += out.bias[first_column + column];
+      for_each_value(sums, [&](float& sum, int column) {
+        sum += __ldg(out.bias + first_column + min(column, columns_left - 1));
       });
     }
-    if (out.has_gelu) for_each_value(sums, [](float& sum, int, int) { sum = tanh_gelu(sum); });
-    const bool is_regular =
-        reinterpret_cast<uintptr_t>(out.values) % 16 == 0 && (columns_left >= kHalf || columns_left % 8 == 0);
-    const Rows<float> floats{static_cast<float*>(out.values) + first_column, out.stride};
-    if (!is_regular) {
-      const Rows<Bf16> narrow{static_cast<Bf16*>(out.values) + first_column, out.stride};
-      for_each_value(sums, [&](float sum, int row, int column) {
-        if (row >= num_rows_ || column >= columns_left) return;
-        if (out.kind == Destination::kStoreBf16) narrow[first_row_ + row][column] = to_bf16(sum);
-        if (out.kind == Destination::kStoreF32) floats[first_row_ + row][column] = sum;
-        if (out.kind == Destination::kAddF32) add_to(floats[first_row_ + row] + column, sum);
-      });
-    } else if (out.kind == Destination::kStoreBf16) {
+    if (out.has_gelu) for_each_value(sums, [](float& sum, int) { sum = tanh_gelu(sum); });
+    if (out.kind == Destination::kStoreBf16 && reinterpret_cast<uintptr_t>(out.values) % 16 == 0 &&
+        (columns_left >= kHalf || columns_left % 8 == 0)) {
       write_rows(sums, {static_cast<uint8_t*>(out.values), 2 * out.stride}, first_column,
                  [](float a, float b, int) { return pack_bf16(a, b); });
     } else {
+      write_by_fours(sums, first_column);
+    }
+  }
+
+  // Eight rows at a time go through shared memory in FP32.
+  __device__ void write_by_fours(const Sums& sums, int first_column) const {
+    constexpr int kPieces = kHalf / 4;
+    unsigned lane = lane_index();
+    asm volatile("" : "+r"(lane));  // as in write_rows
+    const auto staged = [&](int row, int piece) {
+      return staging_ + (row * kPieces + (piece ^ row % 4 * 2)) * 16;
+    };
+    const FourColumns out(product_.out, first_column + lane % kPieces * 4, product_.width);
 #pragma unroll
-      for (int i = 0; i < 2; ++i) {
-        const int row = lane_index() / 4 + 8 * i;
-        if (row >= num_rows_) continue;
+    for (int i = 0; i < 2; ++i) {
+      __syncwarp();
 #pragma unroll
-        for (int fragment = 0; fragment < kHalf / 8; ++fragment) {
-          if (8 * fragment >= columns_left) continue;
-          float* at = floats[first_row_ + row] + 8 * fragment + own_column;
-          const float2 pair{sums[fragment][2 * i], sums[fragment][2 * i + 1]};
-          out.kind == Destination::kAddF32 ? add_to(at, pair) : store_as(at, pair);
-        }
+      for (int fragment = 0; fragment < kHalf / 8; ++fragment) {
+        store_as(staged(lane / 4, 2 * fragment + lane % 4 / 2) + lane % 2 * 8,
+                 float2{sums[fragment][2 * i], sums[fragment][2 * i + 1]});
+      }
+      __syncwarp();
+      constexpr int kRowsAPass = kWarpSize / kPieces;
+      float4 fours[8 / kRowsAPass];
+#pragma unroll
+      for (int pass = 0; pass < 8 / kRowsAPass; ++pass)
+        fours[pass] = load_as<float4>(staged(pass * kRowsAPass + lane / kPieces, lane % kPieces));
+#pragma unroll
+      for (int pass = 0; pass < 8 / kRowsAPass; ++pass) {
+        const int row = 8 * i + pass * kRowsAPass + lane / kPieces;
+        if (row < num_rows_) out.write(first_row_ + row, fours[pass]);
       }
     }
   }
@@ -186,8 +199,7 @@ class TileWriter {
     for (int fragment = 0; fragment < kHalf / 8; ++fragment) {
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
-        visit(sums[fragment][i], lane_index() / 4 + 8 * (i / 2),
-              8 * fragment + 2 * (lane_index() % 4) + i % 2);
+        visit(sums[fragment][i], 8 * fragment + 2 * (lane_index() % 4) + i % 2);
       }
     }
   }
@@ -198,7 +210,7 @@ class TileWriter {
     constexpr int kValueBytes = sizeof(pack(0, 0, 0)) / 2;
     constexpr int kRowBytes = kHalf * kValueBytes;
     constexpr int kPieces = kRowBytes / 16;
-    int lane = lane_index();
+    unsigned lane = lane_index();
     asm volatile("" : "+r"(lane));  // or the compiler keeps all these addresses from tile to tile, and spills
     __syncwarp();
 #pragma unroll

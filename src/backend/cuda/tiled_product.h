@@ -2,6 +2,8 @@
 
 // Products for steps of many rows, dense or grouped by expert.
 
+#include <span>
+
 #include "backend/cuda/operand.h"
 
 namespace qwick::cuda {
@@ -28,10 +30,6 @@ struct TiledProduct {
   const int32_t* sources =
       nullptr;  // if set, a grouped output row reads input row sources[row], else its own
 
-  // Products of one input, launched one after another, run side by side: the first holds the others back
-  // until the input is there, and they wait for it only before they end.
-  enum Order { kAlone, kFirst, kLater } order = kAlone;
-
   bool is_gated = false;
   Operand gated_out;  // SiLU(gate) . up, ready for the next product
   Destination out;    // for the others
@@ -52,6 +50,19 @@ void multiply_on_hopper(const Gpu& gpu, const TiledProduct& product);
 void multiply_on_any_card(const Gpu& gpu, const TiledProduct& product);
 // Takes BF16 rows, and weights of any formats, which it decodes as it goes. A gated result is BF16 too.
 void decode_and_multiply(const Gpu& gpu, const TiledProduct& product);
+
+// Hopper has another kernel for dense products that are too small for the card. It takes one or two of the
+// same rows at once, the one with the most weights last.
+bool suits_split(const Gpu& gpu, const TiledProduct& product);
+void multiply_split(const Gpu& gpu, std::span<const TiledProduct> products);
+
+// The experts' gated product and the one that reads it, in one launch. `progress` holds zeros: one to count
+// the tiles that are claimed, then one for each tile of rows.
+constexpr bool can_multiply_both(const Gpu& gpu, const TiledProduct& first, const TiledProduct& second) {
+  return gpu.is_hopper && !first.needs_decoding(gpu) && !second.needs_decoding(gpu) &&
+         first.any_weights().format == second.any_weights().format;
+}
+void multiply_both(const Gpu& gpu, const TiledProduct& first, const TiledProduct& second, int32_t* progress);
 
 inline void multiply(const Gpu& gpu, const TiledProduct& product) {
   if (product.needs_decoding(gpu)) return decode_and_multiply(gpu, product);

@@ -106,7 +106,6 @@ __global__ void __launch_bounds__(kThreads)
   auto* stages = reinterpret_cast<Stage<kFormat>*>(memory);
   release_successor();
   wait_for_predecessor();
-  // It takes its turn whatever the product's order, which is always safe.
   const Tiles tiles(product);
   if (blockIdx.x >= tiles.count) return;
   const Tile tile = tiles[blockIdx.x];

@@ -1,6 +1,9 @@
 // Hopper's tiled product. Blocks persist from tile to tile. One warpgroup fills a ring of stages: the copy
 // engine brings the weights, and the threads gather the input rows, so experts need no sorted copy of them.
-// Each other warpgroup multiplies 64 of the rows.
+// Two other warpgroups multiply 64 of the rows each.
+//
+// One launch may also make both products of the experts, so that memory never idles between them. Blocks then
+// claim tiles as they go, and a tile of the second product waits only for its own rows of the first.
 
 #include <algorithm>
 
@@ -10,192 +13,256 @@
 namespace qwick::cuda {
 namespace {
 
-template <int kGroups_, int kHalf_, int kStages_>
-struct Shape {
-  static constexpr int kGroups = kGroups_;  // that multiply
-  static constexpr int kHalf = kHalf_;
-  static constexpr int kStages = kStages_;
-  static constexpr int kRows = 64 * kGroups;
-  static constexpr int kThreads = (kGroups + 1) * kWarpgroupSize;
-  // Threads that fill one stage. A narrow tile's stages are so quickly used that its warps take turns.
-  static constexpr int kFillers = kGroups == 1 ? kWarpSize : kWarpgroupSize;
-  using Tiles = Tiling<kRows, kHalf>;
+constexpr int kGroups = 2;  // that multiply
+constexpr int kHalf = kWideBoxRows;
+constexpr int kStages = 4;
+constexpr int kRows = 64 * kGroups;
+constexpr int kThreads = (kGroups + 1) * kWarpgroupSize;
+// What each block fetches of the first experts before they are chosen.
+constexpr int kGuessedPieces = 40;
+constexpr int kPieceBytes = 4096;
+using Tiles = Tiling<kRows, kHalf>;
+using Writer = TileWriter<kHalf>;
 
-  struct Shared {
-    char input[kStages][kRows * kStripBytes];
-    char weights[kStages][2][kHalf * kStripBytes];
-    char staging[4 * kGroups][TileWriter<kHalf>::kStagingBytes];
-    float input_scales[kStages][kRows];
-    float weight_scales[kStages][2];
-    TilePlace places[kStages];  // beside a tile's first strip
-    Barrier filled[kStages];
-    Barrier emptied[kStages];
-  };
+struct Job {
+  TiledProduct products[2];
+  CUtensorMap input_boxes{};  // of a dense product
+  int cluster = 1;            // two blocks with neighbouring rows fetch half of the weights each, for both
+  int most_tiles = 0;
+  int32_t* progress = nullptr;  // if there are two; see multiply_both
 };
 
-using Wide = Shape<2, kWideBoxRows, 4>;
-using Narrow = Shape<1, kNarrowBoxRows, 6>;  // for products with too few wide tiles to fill the card
+// What the multiplying warps learn of a tile. One with no strips ends the block.
+struct Task {
+  TilePlace place;
+  int product;
+  int row_tile;
+  int num_strips;
+};
 
-constexpr int kMostPrefetchBytes = 16 << 20;
+struct Shared {
+  char input[kStages][kRows * kStripBytes];
+  char weights[kStages][2][kHalf * kStripBytes];
+  char staging[4 * kGroups][Writer::kStagingBytes];
+  float input_scales[kStages][kRows];
+  float weight_scales[kStages][2];
+  Task tasks[kStages];  // beside a tile's first strip
+  int claimed[2];
+  Barrier filled[kStages];
+  Barrier emptied[kStages];
+};
 
 #ifdef QWICK_HOPPER
 
-template <typename S>
-__device__ void request_weights(const typename S::Tiles& tiles, const Tile& tile, int strip, int stage,
-                                typename S::Shared& shared) {
-  if (strip == 0) shared.places[stage] = tile;
-  shared.filled[stage].arrive_expecting(sizeof(shared.weights[stage]));
-#pragma unroll
-  for (int half = 0; half < 2; ++half) {
-    const Segment& segment = tiles.segment(tile, half);
-    copy_box(shared.weights[stage][half],
-             S::kHalf == kWideBoxRows ? segment.wide_boxes : segment.narrow_boxes, strip * kStripBytes,
-             tiles.weight_row(tile, half), shared.filled[stage]);
+template <bool kIsFp8, bool kIsDense>
+class Filler {
+ public:
+  __device__ Filler(const Job& job, Shared& shared) : job_(job), shared_(shared) {}
+
+  __device__ void run() {
+    start_early();
+    wait_for_predecessor();
+    const Tiles tiles = first_tiles();
+    const int first_count = tiles.count;
+    const bool has_two = !kIsDense && job_.progress != nullptr;
+    const int count = first_count + (has_two ? tiles.row_tiles * Tiles::column_tiles(job_.products[1]) : 0);
+    for (int index = blockIdx.x, turn = 0; index < count; turn ^= 1) {
+      const int claimed = has_two && thread() == 0 ? atomicAdd(job_.progress, 1) : index;
+      const int product = has_two && index >= first_count;
+      fill(Tiles(job_.products[product], tiles.row_tiles), product, index - product * first_count);
+      if (has_two) {
+        if (thread() == 0) shared_.claimed[turn] = claimed;
+        sync_some<1, kWarpgroupSize>();
+        index = shared_.claimed[turn];
+      }
+      index += gridDim.x;
+    }
+    shared_.emptied[stage_.index].wait(stage_.parity ^ 1);
+    if (thread() == 0) {
+      shared_.tasks[stage_.index].num_strips = 0;
+      shared_.filled[stage_.index].arrive();
+    }
+    shared_.filled[stage_.index].arrive_after_copies();
+    // The other block of a pair must not find this one gone.
+    for (int i = 1; i < kStages && job_.cluster > 1; ++i) {
+      stage_.advance();
+      shared_.emptied[stage_.index].wait(stage_.parity ^ 1);
+    }
+    commit_copies();
+    wait_for_copies<0>();
   }
-}
 
-__device__ void wait_for_input(const TiledProduct& product) {
-  if (product.order != TiledProduct::kLater) wait_for_predecessor();
-  if (product.order == TiledProduct::kFirst) release_successor();
-}
+ private:
+  __device__ static int thread() { return threadIdx.x % kWarpgroupSize; }
 
-template <bool kIsFp8, typename S>
-__device__ void fill_stages(const TiledProduct& product, int num_strips, typename S::Shared& shared) {
-  constexpr int kTurns = kWarpgroupSize / S::kFillers;
-  constexpr int kRowsAPass = S::kFillers / 8;
-  constexpr int kPasses = S::kRows / kRowsAPass;
-  constexpr int kScalePasses = S::kRows / S::kFillers;
-  const int thread = threadIdx.x % S::kFillers;
-  const int own_turn = warp_index() % kTurns;
-  const int num_early = product.tiles == nullptr ? min(S::kStages, num_strips) : 0;
-  if (num_early > 0 && thread == 0) {
-    const typename S::Tiles tiles(product);
-    const Tile tile = tiles[blockIdx.x];
-    for (int strip = own_turn; strip < num_early; strip += kTurns)
-      request_weights<S>(tiles, tile, strip, strip, shared);
-    // The ring of a narrow tile is too small to hide trips to main memory.
-    if (kTurns > 1 && own_turn < 2 && tiles.count <= gridDim.x) {
-      const Weights& weights = tiles.segment(tile, own_turn).weights;
-      const int first = tiles.weight_row(tile, own_turn);
-      const int bytes = min(min(S::kHalf, weights.rows - first) * weights.row_bytes,
-                            kMostPrefetchBytes / (2 * tiles.count) / 16 * 16);
-      if (bytes > 0) prefetch_to_l2(weights.at(first, 0), bytes);
+  __device__ Tiles first_tiles() const {
+    const TiledProduct& product = job_.products[0];
+    return kIsDense ? Tiles(product, round_up(Tiles::dense_tiles(product), job_.cluster)) : Tiles(product);
+  }
+
+  __device__ void start_early() {
+    const TiledProduct& product = job_.products[0];
+    if (kIsDense) {
+      const Tiles tiles = first_tiles();
+      num_early_ = min(kStages, product.any_weights().num_strips());
+      for (int strip = 0; strip < num_early_ && thread() == 0; ++strip)
+        request_weights(tiles, tiles[blockIdx.x], 0, strip, strip);
+    } else if (job_.progress != nullptr && thread() < kGuessedPieces) {
+      // Memory idles while the experts are chosen, and with many rows most of them are.
+      const Weights& weights = product.grouped[thread() % 2].weights;
+      const size_t offset = static_cast<size_t>(thread() / 2 * gridDim.x + blockIdx.x) * kPieceBytes;
+      if (offset + kPieceBytes <= static_cast<size_t>(weights.rows) * weights.row_bytes)
+        prefetch_to_l2(weights.values + offset, kPieceBytes);
     }
   }
-  wait_for_input(product);
 
-  const typename S::Tiles tiles(product);
-  StageCursor stage{S::kStages};
-  Tile next = tiles[min(blockIdx.x, tiles.count - 1)];
-  for (int index = blockIdx.x; index < tiles.count; index += gridDim.x) {
-    const Tile tile = next;
-    next = tiles[min(index + gridDim.x, tiles.count - 1)];
+  __device__ void request_weights(const Tiles& tiles, const Tile& tile, int product, int strip,
+                                  int stage) const {
+    if (strip == 0) shared_.tasks[stage] = {tile, product, tile.row_tile, tile.weights->weights.num_strips()};
+    shared_.filled[stage].arrive_expecting(sizeof(shared_.weights[stage]) +
+                                           (kIsDense ? sizeof(shared_.input[stage]) : 0));
+    if (kIsDense && job_.cluster > 1) {
+      const int half = blockIdx.x % 2;
+      return copy_box_to_pair(shared_.weights[stage][half], tiles.segment(tile, half).wide_boxes,
+                              strip * kStripBytes, tiles.weight_row(tile, half), shared_.filled[stage]);
+    }
+    const uint64_t policy = cache_policy(job_.progress != nullptr);
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      copy_box(shared_.weights[stage][half], tiles.segment(tile, half).wide_boxes, strip * kStripBytes,
+               tiles.weight_row(tile, half), shared_.filled[stage], policy);
+    }
+  }
+
+  // Until every warp that has some of these rows in the first product has written them.
+  __device__ void wait_for_rows(const Tile& tile) const {
+    const int wanted = ceil_div(tile.num_rows, 16) * Tiles::column_tiles(job_.products[0]);
+    int written = 0;
+    do {
+      asm volatile("ld.acquire.gpu.global.s32 %0, [%1];"
+                   : "=r"(written)
+                   : "l"(job_.progress + 1 + tile.row_tile)
+                   : "memory");
+    } while (written < wanted);
+  }
+
+  __device__ void fill(const Tiles& tiles, int product, int index) {
+    constexpr int kRowsAPass = kWarpgroupSize / 8;
+    constexpr int kPasses = kRows / kRowsAPass;
+    static_assert(kRows == kWarpgroupSize);
+    const Tile tile = tiles[index];
+    const Operand& in = tiles.product.in;
     uint32_t pieces[kPasses];  // where this thread's part of each row starts, in 16-byte pieces
 #pragma unroll
     for (int pass = 0; pass < kPasses; ++pass) {
-      const int row = tiles.input_row(tile, min(pass * kRowsAPass + thread / 8, tile.num_rows - 1));
-      pieces[pass] = row * (product.in.bytes.stride / 16) + thread % 8;
+      const int row = tiles.input_row(tile, min(pass * kRowsAPass + thread() / 8, tile.num_rows - 1));
+      pieces[pass] = row * (in.bytes.stride / 16) + thread() % 8;
     }
-    const float* input_scales[kScalePasses];
+    const float* input_scales = in.scales[tiles.input_row(tile, min(thread(), tile.num_rows - 1))];
+    const float* weight_scales = tiles.weight_scales(tile, thread() % 2);
+    const int num_strips = tiles.product.any_weights().num_strips();
+    for (int strip = 0; strip < num_strips; ++strip, stage_.advance()) {
+      shared_.emptied[stage_.index].wait(stage_.parity ^ 1);
+      if (thread() == 0 && strip >= num_early_) request_weights(tiles, tile, product, strip, stage_.index);
+      if (product == 1 && strip == 0) wait_for_rows(tile);
+      const auto* source = reinterpret_cast<const uint4*>(in.bytes.values + strip * kStripBytes);
+      if (kIsDense && thread() == kWarpSize) {
+        copy_box(shared_.input[stage_.index], job_.input_boxes, strip * kStripBytes, tile.first_row,
+                 shared_.filled[stage_.index]);
+      }
 #pragma unroll
-    for (int pass = 0; pass < kScalePasses; ++pass) {
-      input_scales[pass] =
-          product.in.scales[tiles.input_row(tile, min(pass * S::kFillers + thread, tile.num_rows - 1))];
-    }
-    const float* weight_scales = tiles.weight_scales(tile, thread % 2);
-    for (int strip = 0; strip < num_strips; ++strip, stage.advance()) {
-      if (stage.index % kTurns != own_turn) continue;
-      shared.emptied[stage.index].wait(stage.parity ^ 1);
-      if (thread == 0 && (index != blockIdx.x || strip >= num_early))
-        request_weights<S>(tiles, tile, strip, stage.index, shared);
-      const auto* source = reinterpret_cast<const uint4*>(product.in.bytes.values + strip * kStripBytes);
-#pragma unroll
-      for (int pass = 0; pass < kPasses; ++pass) {
-        const int row = pass * kRowsAPass + thread / 8;
-        if (row < tile.num_rows)
-          copy_async_16(shared.input[stage.index] + swizzled<kStripBytes>(row, thread % 8),
+      for (int pass = 0; pass < kPasses && !kIsDense; ++pass) {
+        const int row = pass * kRowsAPass + thread() / 8;
+        if (row < tile.num_rows) {
+          copy_async_16(shared_.input[stage_.index] + swizzled<kStripBytes>(row, thread() % 8),
                         source + pieces[pass]);
+        }
       }
       if constexpr (kIsFp8) {
-#pragma unroll
-        for (int pass = 0; pass < kScalePasses; ++pass) {
-          const int row = pass * S::kFillers + thread;
-          if (row < tile.num_rows)
-            copy_async_4(&shared.input_scales[stage.index][row], input_scales[pass] + strip);
-        }
-        if (thread >= S::kFillers - 2)
-          copy_async_4(&shared.weight_scales[stage.index][thread % 2], weight_scales + strip);
+        if (thread() < tile.num_rows)
+          copy_async_4(&shared_.input_scales[stage_.index][thread()], input_scales + strip);
+        if (thread() >= kWarpgroupSize - 2)
+          copy_async_4(&shared_.weight_scales[stage_.index][thread() % 2], weight_scales + strip);
       }
-      shared.filled[stage.index].arrive_after_copies();
+      shared_.filled[stage_.index].arrive_after_copies();
     }
+    num_early_ = 0;
   }
-  commit_copies();
-  wait_for_copies<0>();
-  wait_for_predecessor();
-}
 
-template <WeightFormat kFormat, typename S>
-__device__ void multiply_tiles(const TiledProduct& product, int num_strips, typename S::Shared& shared) {
-  using Writer = TileWriter<S::kHalf>;
+  const Job& job_;
+  Shared& shared_;
+  StageCursor stage_{kStages};
+  int num_early_ = 0;  // strips whose weights were requested before the wait
+};
+
+template <WeightFormat kFormat>
+__device__ void multiply_tiles(const Job& job, Shared& shared) {
   const int warp = warp_index();
   const int first_group_row = warp / 4 * 64;
-  wait_for_input(product);
-  const int num_tiles = typename S::Tiles(product).count;
-  StageCursor stage{S::kStages};
-  const auto release = [&](int index) { shared.emptied[index].arrive_as_warp(); };
-  // The products over the current strip of one half, or of both if `sums` is wide enough.
-  const auto start_half = [&](auto& sums, int half, bool accumulates) {
-    const uint64_t input = describe_tile(shared.input[stage.index] + first_group_row * kStripBytes);
-    const uint64_t weights = describe_tile(shared.weights[stage.index][half]);
+  wait_for_predecessor();
+  StageCursor stage{kStages};
+  const auto release = [&](int index) { arrive_in_cluster(shared.emptied[index], job.cluster); };
+  const auto wait_for_stage = [&](StageCursor wanted) {
+    shared.filled[wanted.index].wait(wanted.parity);
+    if (job.products[0].tiles != nullptr) fence_async_proxy();  // threads copied the rows
+  };
+  const uint64_t first_input = describe_uniform_tile(shared.input[0] + first_group_row * kStripBytes);
+  const uint64_t first_weights = describe_uniform_tile(shared.weights);
+  // The products over the current strip of one half.
+  const auto start_half = [&](Writer::Sums& sums, int half, bool accumulates) {
+    const uint64_t input = first_input + stage.index * (sizeof(shared.input[0]) / 16);
+    const uint64_t weights = first_weights + (2 * stage.index + half) * (sizeof(shared.weights[0][0]) / 16);
 #pragma unroll
     for (int k = 0; k < kStripBytes / 32; ++k) {
       warpgroup_mma<kFormat>(sums, input + 2 * k, weights + 2 * k, accumulates || k > 0);
     }
   };
 
-  for (int index = blockIdx.x; index < num_tiles; index += gridDim.x) {
+  // With no bound the compiler would take this for a loop that polls, and give up its uniform registers.
+  for (int turn = 0; turn < job.most_tiles; ++turn) {
     shared.filled[stage.index].wait(stage.parity);
-    const TilePlace tile = shared.places[stage.index];
-    if (__shfl_sync(kAllLanes, tile.num_rows, 0) <= first_group_row) {
+    const Task& task = shared.tasks[stage.index];
+    const int num_strips = uniform(task.num_strips);
+    if (num_strips == 0) return;
+    const TilePlace place{uniform(task.place.first_row), uniform(task.place.num_rows),
+                          uniform(task.place.first_column)};
+    const int product = uniform(task.product);
+    const int row_tile = uniform(task.row_tile);
+    if (place.num_rows <= first_group_row) {
       for (int strip = 0; strip < num_strips; ++strip, stage.advance()) {
         shared.filled[stage.index].wait(stage.parity);
         release(stage.index);
       }
       continue;
     }
-    typename Writer::Sums sums[2] = {};
-    using Both = float[S::kHalf / 4][4];
-    // A narrow tile's products are too small to cover their latency, so both halves go as one.
-    constexpr int kHalvesAtOnce = S::kGroups == 1 ? 2 : 1;
+    Writer::Sums sums[2] = {};
     if constexpr (kFormat == WeightFormat::kFp8Block) {
       // Each strip has its own scales, and the tensor cores' FP8 sums are too short to carry further anyway.
       for (int strip = 0; strip < num_strips; ++strip, stage.advance()) {
-        shared.filled[stage.index].wait(stage.parity);
-        fence_async_proxy();
-        const float* input_scales = shared.input_scales[stage.index] + 16 * warp + lane_index() / 4;
-        const float row_scales[2] = {input_scales[0], input_scales[8]};
-        const float2 weight_scales = load_as<float2>(shared.weight_scales[stage.index]);
+        wait_for_stage(stage);
+        float4 factors;  // of two rows, and of the two halves
 #pragma unroll
-        for (int first_half = 0; first_half < 2; first_half += kHalvesAtOnce) {
-          float part[kHalvesAtOnce * S::kHalf / 8][4];
+        for (int half = 0; half < 2; ++half) {
+          Writer::Sums part;
           pin(part);
           begin_products();
-          start_half(part, first_half, false);
+          start_half(part, half, false);
           commit_products();
+          // These loads happen while the tensor cores work.
+          if (half == 0) {
+            const float* rows = shared.input_scales[stage.index] + 16 * warp + lane_index() / 4;
+            factors = {rows[0], rows[8], shared.weight_scales[stage.index][0],
+                       shared.weight_scales[stage.index][1]};
+          }
+          const float weight_scale = half == 0 ? factors.z : factors.w;
+          const float scales[2] = {factors.x * weight_scale, factors.y * weight_scale};
           wait_for_products<0>();
           pin(part);
-          if (first_half + kHalvesAtOnce == 2) release(stage.index);
+          if (half == 1) release(stage.index);
 #pragma unroll
-          for (int half = first_half; half < first_half + kHalvesAtOnce; ++half) {
-            const float weight_scale = half == 0 ? weight_scales.x : weight_scales.y;
-            const float scales[2] = {row_scales[0] * weight_scale, row_scales[1] * weight_scale};
-#pragma unroll
-            for (int i = 0; i < S::kHalf / 2; ++i) {
-              sums[half][i / 4][i % 4] +=
-                  scales[i % 4 / 2] * part[(half - first_half) * S::kHalf / 8 + i / 4][i % 4];
-            }
-            pin(sums[half]);
-          }
+          for (int i = 0; i < kHalf / 2; ++i)
+            sums[half][i / 4][i % 4] += scales[i % 4 / 2] * part[i / 4][i % 4];
+          pin(sums[half]);
         }
       }
     } else {
@@ -203,15 +270,10 @@ __device__ void multiply_tiles(const TiledProduct& product, int num_strips, type
       pin(sums[0]);
       pin(sums[1]);
       for (int strip = 0; strip < num_strips; ++strip, stage.advance()) {
-        shared.filled[stage.index].wait(stage.parity);
-        fence_async_proxy();
+        wait_for_stage(stage);
         begin_products();
-        if constexpr (kHalvesAtOnce == 2) {
-          start_half(reinterpret_cast<Both&>(sums), 0, true);
-        } else {
-          start_half(sums[0], 0, true);
-          start_half(sums[1], 1, true);
-        }
+        start_half(sums[0], 0, true);
+        start_half(sums[1], 1, true);
         commit_products();
         wait_for_products<1>();
         if (strip > 0) release(previous);
@@ -222,64 +284,77 @@ __device__ void multiply_tiles(const TiledProduct& product, int num_strips, type
       pin(sums[1]);
       release(previous);
     }
-    Writer(product, tile, 16 * warp, shared.staging[warp]).write(sums);
+    Writer(job.products[product], place, 16 * warp, shared.staging[warp]).write(sums);
+    __syncwarp();
+    const bool reports =
+        job.progress != nullptr && product == 0 && 16 * warp < place.num_rows && lane_index() == 0;
+    asm volatile(
+        "{\n.reg .pred p;\nsetp.ne.b32 p, %1, 0;\n@p red.release.gpu.global.add.s32 [%0], 1;\n}" ::"l"(
+            job.progress + 1 + row_tile),
+        "r"(static_cast<int>(reports))
+        : "memory");
   }
 }
 
 #endif
 
-template <WeightFormat kFormat, typename S>
-__global__ void __launch_bounds__(S::kThreads, S::kGroups == 1 ? 2 : 1)
-    product_kernel(const __grid_constant__ TiledProduct product, int num_strips) {
+template <WeightFormat kFormat>
+__global__ void __launch_bounds__(kThreads, 1) product_kernel(const __grid_constant__ Job job) {
 #ifdef QWICK_HOPPER
   extern __shared__ __align__(1024) char memory[];
-  auto& shared = *reinterpret_cast<typename S::Shared*>(memory);
-  if (product.order != TiledProduct::kFirst) release_successor();
-  if (threadIdx.x < S::kStages) {
-    shared.filled[threadIdx.x].init(S::kFillers + 1);
-    shared.emptied[threadIdx.x].init(4 * S::kGroups);
+  auto& shared = *reinterpret_cast<Shared*>(memory);
+  release_successor();
+  if (threadIdx.x < kStages) {
+    shared.filled[threadIdx.x].init(kWarpgroupSize + 1);
+    shared.emptied[threadIdx.x].init(4 * kGroups * job.cluster);
     fence_async_proxy();
   }
-  __syncthreads();
-  if (warp_index() >= 4 * S::kGroups) {
-    if constexpr (S::kGroups == 2) shrink_registers<56>();
-    fill_stages<kFormat == WeightFormat::kFp8Block, S>(product, num_strips, shared);
+  job.cluster > 1 ? sync_cluster() : __syncthreads();
+  if (warp_index() >= 4 * kGroups) {
+    shrink_registers<56>();
+    constexpr bool kIsFp8 = kFormat == WeightFormat::kFp8Block;
+    job.products[0].tiles == nullptr ? Filler<kIsFp8, true>(job, shared).run()
+                                     : Filler<kIsFp8, false>(job, shared).run();
   } else {
-    if constexpr (S::kGroups == 2) grow_registers<224>();
-    multiply_tiles<kFormat, S>(product, num_strips, shared);
+    grow_registers<224>();
+    multiply_tiles<kFormat>(job, shared);
   }
 #endif
 }
 
-template <typename S>
-void run(const Gpu& gpu, const TiledProduct& product) {
-  const int num_blocks = std::min(S::Tiles::most_tiles(product), gpu.num_sms * (S::kGroups == 1 ? 2 : 1));
-  const int least_bytes =
-      num_blocks <= gpu.num_sms && product.order == TiledProduct::kAlone ? gpu.exclusive_shared_bytes() : 0;
-  const Launch shape{dim3(num_blocks), S::kThreads, std::max<int>(sizeof(typename S::Shared), least_bytes)};
-  const Weights& weights = product.any_weights();
-  if (weights.format == WeightFormat::kFp8Block) {
-    launch<product_kernel<WeightFormat::kFp8Block, S>>(gpu, shape, product, weights.num_strips());
-  } else if (weights.format == WeightFormat::kF16) {
-    launch<product_kernel<WeightFormat::kF16, S>>(gpu, shape, product, weights.num_strips());
-  } else {
-    launch<product_kernel<WeightFormat::kBf16, S>>(gpu, shape, product, weights.num_strips());
+void run(const Gpu& gpu, Job job) {
+  const TiledProduct& first = job.products[0];
+  int num_tiles = Tiles::most_tiles(first);
+  job.most_tiles = 1 + num_tiles + (job.progress != nullptr ? Tiles::most_tiles(job.products[1]) : 0);
+  if (first.tiles == nullptr) {
+    job.input_boxes =
+        describe_boxes(first.in.bytes.values, first.num_dense_rows, first.in.bytes.stride, kRows);
+    const int row_tiles = Tiles::dense_tiles(first);
+    const int paired_tiles = round_up(row_tiles, 2) * Tiles::column_tiles(first);
+    if (ceil_div(paired_tiles, gpu.num_sms) == ceil_div(num_tiles, gpu.num_sms)) {
+      job.cluster = 2;
+      num_tiles = paired_tiles;
+    }
+  }
+  const Launch shape{.grid = dim3(std::min(num_tiles, gpu.num_sms / job.cluster * job.cluster)),
+                     .threads = kThreads,
+                     .shared_bytes = sizeof(Shared),
+                     .cluster = job.cluster};
+  switch (job.products[0].any_weights().format) {
+    case WeightFormat::kFp8Block: return launch<product_kernel<WeightFormat::kFp8Block>>(gpu, shape, job);
+    case WeightFormat::kF16: return launch<product_kernel<WeightFormat::kF16>>(gpu, shape, job);
+    default: return launch<product_kernel<WeightFormat::kBf16>>(gpu, shape, job);
   }
 }
 
 }  // namespace
 
 void multiply_on_hopper(const Gpu& gpu, const TiledProduct& product) {
-  // Only a wide tile holds all the values that share an FP8 scale.
-  const bool needs_wide =
-      product.tiles != nullptr || (product.is_gated && product.gated_out.format == WeightFormat::kFp8Block);
-  const bool fills_card = 2 * Wide::Tiles::most_tiles(product) > gpu.num_sms;
-  if (needs_wide ||
-      (fills_card && product.width > 2 * Narrow::kHalf && product.num_dense_rows > Narrow::kRows)) {
-    run<Wide>(gpu, product);
-  } else {
-    run<Narrow>(gpu, product);
-  }
+  suits_split(gpu, product) ? multiply_split(gpu, {&product, 1}) : run(gpu, {{product}});
+}
+
+void multiply_both(const Gpu& gpu, const TiledProduct& first, const TiledProduct& second, int32_t* progress) {
+  run(gpu, {.products = {first, second}, .progress = progress});
 }
 
 }  // namespace qwick::cuda

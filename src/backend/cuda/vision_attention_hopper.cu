@@ -57,7 +57,7 @@ __device__ uint64_t describe_cells(const void* first, uint64_t depth_step, uint6
 template <int kCells>
 __device__ void add_values(float (&sums)[kCells][4], uint4 weights, uint64_t values) {
   if constexpr (kCells == 8) {
-    warpgroup_mma_transposed(sums, 0, weights, values);
+    warpgroup_mma<true>(sums, 0, weights, values);
   } else {
     asm volatile("wgmma.mma_async.sync.aligned.m64n72k16.f32.bf16.bf16 {" QWICK_NAMES_8
                  ",%32,%33,%34,%35}, {%36, %37, %38, %39}, %40, 1, 1, 1, 1;"
