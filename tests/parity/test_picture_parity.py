@@ -40,6 +40,14 @@ def write_model(name, folder, tower=None, rope=None, **changes):
     return folder, config, DEVICE
 
 
+def write_narrow_model(folder):
+    """With YaRN. Most layers attend, since a wrong axis would hardly show through one."""
+    layers = ["linear_attention"] + ["full_attention"] * 3
+    return write_model(
+        "Qwen3.5-9B", folder, NARROW_TOWER, YARN, max_position_embeddings=512, layer_types=layers
+    )
+
+
 def assert_all_break(ratios):
     print({name: round(ratio, 1) for name, ratio in ratios.items()})
     assert [name for name, ratio in ratios.items() if not ratio > 2] == []
@@ -64,7 +72,7 @@ def test_the_reference_gets_the_patches_of_its_own_processors():
 
 
 def test_each_fault_breaks_the_tower_or_the_logits(tmp_path, monkeypatch):
-    model = write_model("Qwen3.5-9B", tmp_path / "model", NARROW_TOWER, YARN, max_position_embeddings=512)
+    model = write_narrow_model(tmp_path / "model")
     comparison = PictureComparison(*model, tmp_path)
     assert_passes("with YaRN", comparison.findings())
 
@@ -125,7 +133,7 @@ def test_each_fault_breaks_the_tower_or_the_logits(tmp_path, monkeypatch):
 
 
 def test_drafts_after_pictures(tmp_path):
-    model = write_model("Qwen3.5-9B", tmp_path / "model", NARROW_TOWER, YARN, max_position_embeddings=512)
+    model = write_narrow_model(tmp_path / "model")
     comparison = PictureDraftComparison(*model, tmp_path)
     assert_passes("with YaRN", comparison.findings())
 
@@ -147,9 +155,7 @@ def test_drafts_after_pictures(tmp_path):
 
 def test_the_engine_plans_the_positions_of_transformers(tmp_path):
     """In chunks of 64 rows, and then in a reply with drafts."""
-    folder, config, _ = write_model(
-        "Qwen3.5-9B", tmp_path / "model", NARROW_TOWER, YARN, max_position_embeddings=512
-    )
+    folder, config, _ = write_narrow_model(tmp_path / "model")
     text = PicturedText(folder, config, tmp_path)
     request = {
         "model": str(folder),
