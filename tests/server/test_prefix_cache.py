@@ -126,6 +126,21 @@ def test_sub_agents_compute_their_shared_start_once_and_leave_their_parent_cache
     )
 
 
+def test_the_first_request_gets_the_same_reply_after_fifty_agent_conversations():
+    def converse(number):
+        history = system(100 + number, number) + user(READ_IT)
+        call = api.ask(history, tools=TOOLS, think=False)
+        return call, api.ask(history + result(call, f"line {number}"), tools=TOOLS, think=False)
+
+    with Server("tiny", "--max-model-len", 1024, "--max-num-seqs", 8) as server, Api(server, "chat") as api:
+        fresh = converse(0)
+        with ThreadPoolExecutor(8) as pool:
+            list(pool.map(converse, range(1, 51)))
+        again = converse(0)
+    assert [(r.content, r.calls) for r in again] == [(r.content, r.calls) for r in fresh]
+    assert fresh[1].content == "The result is: line 0"
+
+
 def test_usage_and_the_log_give_what_was_saved():
     config = '{"method": "mtp", "num_speculative_tokens": 2}'
     body = {"messages": user("Tell me a story."), "seed": 1, "n": 2}
