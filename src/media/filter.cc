@@ -12,6 +12,8 @@ namespace {
 
 constexpr int kMaxFractionBits = 22;  // so that a sum fits 32 bits
 
+int round_half_up(double value) { return static_cast<int>(std::floor(value + 0.5)); }
+
 // Keys' kernel, with a = -0.5.
 double cubic(double distance) {
   const double x = std::abs(distance);
@@ -31,8 +33,8 @@ Filter::Filter(int num_inputs, int num_outputs, bool is_mirrored)
   const double narrowing = std::min(1 / scale, 1.0);
   for (int output = 0; output < num_outputs; ++output) {
     const double centre = scale * (output + 0.5);
-    starts[output] = std::max(static_cast<int>(centre - support + 0.5), 0);
-    counts[output] = std::min(static_cast<int>(centre + support + 0.5), num_inputs) - starts[output];
+    starts[output] = std::max(round_half_up(centre - support), 0);
+    counts[output] = std::min(round_half_up(centre + support), num_inputs) - starts[output];
   }
   num_taps = round_up(std::ranges::max(counts), 2);
 

@@ -19,6 +19,9 @@ namespace {
 // Containers that hold all of their own data. Playlists and the like, which name other files, are not among
 // them, and no protocol of the network is allowed.
 constexpr const char* kContainers = "mov,matroska,avi,mpegts,mpeg,flv,asf,ogg,gif";
+constexpr const char* kProbedFields =
+    "library_version=name,major:packet=pts_time,dts_time,flags:stream_side_data=displaymatrix:"
+    "stream=width,height,avg_frame_rate,r_frame_rate";
 constexpr const char* kFirstVideoStream = "V:0";  // which is not cover art
 
 std::vector<std::string> command(const char* program, std::initializer_list<std::string> before_input,
@@ -150,9 +153,7 @@ void Video::probe(MediaGates& gates, const std::stop_token& stop) {
   const Gate::Share turn = gates.probes.wait_for(1, stop);
   ChildProcess ffprobe(
       command("ffprobe", {},
-              {"-select_streams", kFirstVideoStream, "-of", "compact", "-show_entries",
-               "library_version=name,major:packet=pts_time,dts_time,flags:stream_side_data=displaymatrix:"
-               "stream=width,height,avg_frame_rate,r_frame_rate"}),
+              {"-select_streams", kFirstVideoStream, "-of", "compact", "-show_entries", kProbedFields}),
       file_, time_limit_, stop);
   double last_clock = -1e12;
   std::string text;
