@@ -147,7 +147,7 @@ std::vector<Tally> measure(std::span<Variant> variants, std::span<const TokenId>
 
 void run(const Options& options) {
   const Checkpoint checkpoint(find_model(options.model, {.weights = true, .tokenizer = true}));
-  const Tokenizer tokenizer = Tokenizer::load(checkpoint.folder());
+  const Tokenizer tokenizer = Tokenizer::load(checkpoint.path());
   const ModelConfig& config = checkpoint.config();
   const ModelTensors& tensors = checkpoint.tensors();
   const std::vector<uint16_t> head = round_head(tensors.head_or_embedding());

@@ -20,7 +20,7 @@ namespace qwick {
 namespace {
 
 struct Options {
-  std::string folder;
+  std::filesystem::path folder;
   std::string quantization;
   DeviceOptions device;
   std::vector<int> prompts = {512};
@@ -216,7 +216,9 @@ double time_round(Driver& driver, int batch, int num_drafts, const Options& opti
 }
 
 void run(const Options& options) {
-  const Checkpoint checkpoint(options.folder, LoadFormat::kDummy, {.quantization = options.quantization});
+  const Checkpoint checkpoint(options.folder,
+                              is_regular_file(options.folder) ? LoadFormat::kSafetensors : LoadFormat::kDummy,
+                              {.quantization = options.quantization});
   const Workload workload(checkpoint);
   const std::unique_ptr<Backend> backend = open_backend(options.device);
   const DeviceRates rates = backend->measure_rates();
@@ -282,7 +284,8 @@ void run(const Options& options) {
 void add_options(CLI::App& app, Options& options) {
   const std::map<std::string, Device> devices{
       {"auto", Device::kAuto}, {"cpu", Device::kCpu}, {"cuda", Device::kCuda}};
-  app.add_option("folder", options.folder, "A folder with a config.json")->required();
+  app.add_option("folder", options.folder, "A folder with a config.json, or a GGUF file with weights to use")
+      ->required();
   app.add_option("--quantization", options.quantization,
                  "The weights' format, such as Q4_K_M, gptq or IQ2_S");
   app.add_option("--device", options.device.device, "auto, cpu or cuda")

@@ -4,6 +4,7 @@
 
 #include "base/error.h"
 #include "chat/boundaries.h"
+#include "chat/gguf_template.h"
 #include "chat/grammar.h"
 #include "chat/normalize.h"
 #include "chat/settings_file.h"
@@ -194,10 +195,11 @@ struct ChatTemplate::Parts {
 ChatTemplate::ChatTemplate(std::string_view source, const Tokenizer& tokenizer)
     : parts_(std::make_shared<Parts>(source, tokenizer)) {}
 
-std::optional<ChatTemplate> ChatTemplate::load(const std::filesystem::path& folder,
+std::optional<ChatTemplate> ChatTemplate::load(const std::filesystem::path& model,
                                                const Tokenizer& tokenizer) {
-  const bool has_own_file = std::filesystem::exists(folder / kTemplateFile);
-  const auto path = folder / (has_own_file ? kTemplateFile : kTokenizerConfigFile);
+  if (is_gguf(model)) return load_gguf_template(GgufFile(model), tokenizer);
+  const bool has_own_file = std::filesystem::exists(model / kTemplateFile);
+  const auto path = model / (has_own_file ? kTemplateFile : kTokenizerConfigFile);
   Value setting = jinja::None();
   if (has_own_file) {
     setting = Text::trusted(map_model_file(path)->text());

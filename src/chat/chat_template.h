@@ -33,8 +33,9 @@ class ChatTemplate {
   // Throws Error if the Jinja source does not parse.
   ChatTemplate(std::string_view source, const Tokenizer& tokenizer);
 
-  // From chat_template.jinja, or else tokenizer_config.json. None for a base model that has no template.
-  static std::optional<ChatTemplate> load(const std::filesystem::path& folder, const Tokenizer& tokenizer);
+  // From a GGUF file, or a folder's chat_template.jinja or else tokenizer_config.json. None for a base model
+  // that has no template.
+  static std::optional<ChatTemplate> load(const std::filesystem::path& model, const Tokenizer& tokenizer);
 
   // Throws InvalidRequest if the conversation is malformed or the template refuses it.
   Prompt render(const Conversation& conversation) const;

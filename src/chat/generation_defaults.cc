@@ -5,18 +5,37 @@
 
 #include "base/error.h"
 #include "chat/settings_file.h"
+#include "checkpoint/gguf_file.h"
 #include "checkpoint/model_file.h"
 
 namespace qwick {
 
-SamplingDefaults read_sampling_defaults(const std::filesystem::path& folder) {
-  const auto path = folder / kGenerationConfigFile;
-  const jinja::Dict settings = read_settings_file(path);
+namespace {
+
+// As generation_config.json would have them.
+jinja::Dict read_gguf_settings(const GgufFile& model) {
+  jinja::Dict settings;
+  for (const auto& [name, key] : {std::pair{"temperature", "temp"},
+                                  {"top_k", "top_k"},
+                                  {"top_p", "top_p"},
+                                  {"min_p", "min_p"},
+                                  {"repetition_penalty", "penalty_repeat"}}) {
+    if (const auto value = model.number(std::string("general.sampling.") + key)) settings.set(name, *value);
+  }
+  return settings;
+}
+
+}  // namespace
+
+SamplingDefaults read_sampling_defaults(const std::filesystem::path& model) {
+  const auto path = is_gguf(model) ? model : model / kGenerationConfigFile;
+  const jinja::Dict settings =
+      is_gguf(model) ? read_gguf_settings(GgufFile(model)) : read_settings_file(path);
   const auto read = [&](std::string_view key, double lowest, double highest) -> std::optional<float> {
     const jinja::Value* value = settings.find(key);
     if (value == nullptr || value->is<jinja::None>()) return std::nullopt;
     const auto number = value->get_number();
-    if (!number || *number < lowest || *number > highest) {
+    if (!number || !(*number >= lowest && *number <= highest)) {
       throw Error("cannot use {}: {} must be a number from {} to {}", path.string(), key, lowest, highest);
     }
     return static_cast<float>(*number);

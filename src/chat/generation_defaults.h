@@ -20,8 +20,8 @@ struct SamplingDefaults {
   std::optional<float> repetition_penalty;
 };
 
-// From generation_config.json, which need not exist.
-SamplingDefaults read_sampling_defaults(const std::filesystem::path& folder);
+// From a GGUF file, or a folder's generation_config.json, which need not exist.
+SamplingDefaults read_sampling_defaults(const std::filesystem::path& model);
 
 // Every token that ends a reply, in order of id: those of the model's config, the tokenizer's eos_token, and
 // <|im_end|> and <|endoftext|> where they are defined, since Qwen3.5's configs leave out the first.

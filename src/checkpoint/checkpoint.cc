@@ -42,9 +42,9 @@ TensorAccount account_for(const FileSource& source, const TensorLayout& layout,
 
 }  // namespace
 
-Checkpoint::Checkpoint(std::filesystem::path folder, LoadFormat format, const ConfigOverrides& overrides)
-    : folder_(std::move(folder)) {
-  ConfigFile file = read_config(folder_, overrides);
+Checkpoint::Checkpoint(std::filesystem::path path, LoadFormat format, const ConfigOverrides& overrides)
+    : path_(std::move(path)) {
+  ConfigFile file = read_config(path_, overrides);
   why_no_vision_ = file.why_no_vision;
   const auto read_vision = [&](TensorSource& source) {
     if (!file.vision) return;
@@ -52,14 +52,20 @@ Checkpoint::Checkpoint(std::filesystem::path folder, LoadFormat format, const Co
       vision_ = {*file.vision, std::move(*tensors)};
     why_no_vision_ = vision_ ? "" : "the model's files lack the weights of its vision tower";
   };
+  if (!file.layout.is_gguf && !(overrides.mmproj.empty() && overrides.mtp.empty())) {
+    throw Error("--mmproj and --mtp are for GGUF models, which {} is not", path_.string());
+  }
   if (format == LoadFormat::kDummy) {
+    file.layout.is_gguf = false;
     DummySource source({file, overrides.quantization});
     tensors_ = read_decoder(file, source);
     read_vision(source);
+  } else if (file.layout.is_gguf) {
+    read_gguf(file, overrides);
   } else {
-    FileSource source(folder_, file.layout.quantization, overrides.quantization, storage_);
+    FileSource source(path_, file.layout.quantization, overrides.quantization, storage_);
     tensors_ = read_decoder(file, source);
-    account_ = account_for(source, file.layout, folder_);
+    account_ = account_for(source, file.layout, path_);
     read_vision(source);
   }
   config_ = std::move(file.model);

@@ -13,8 +13,8 @@
 namespace qwick {
 
 enum class LoadFormat {
-  kSafetensors,
-  kDummy,  // random weights, from config.json alone
+  kSafetensors,  // or GGUF
+  kDummy,        // random weights, from config.json alone
 };
 
 struct TensorTotals {
@@ -32,19 +32,19 @@ struct TensorAccount {
 
 // What matrices are views of.
 struct CheckpointStorage {
-  std::vector<std::unique_ptr<MappedFile>> files;
+  std::vector<std::shared_ptr<MappedFile>> files;
   std::vector<std::vector<float>> scales;  // one for each row, where a file has one for a whole matrix
 };
 
-// A model's folder, opened. It reads the vectors and only maps the matrices, so it must outlive any use of
-// `tensors()`.
+// A model's folder or GGUF file, opened. It reads the vectors and only maps the matrices, so it must outlive
+// any use of `tensors()`.
 class Checkpoint {
  public:
   // Throws Error for a model that is damaged, or that we cannot compute exactly.
-  explicit Checkpoint(std::filesystem::path folder, LoadFormat format = LoadFormat::kSafetensors,
+  explicit Checkpoint(std::filesystem::path path, LoadFormat format = LoadFormat::kSafetensors,
                       const ConfigOverrides& overrides = {});
 
-  const std::filesystem::path& folder() const { return folder_; }
+  const std::filesystem::path& path() const { return path_; }
   const ModelConfig& config() const { return config_; }
   const ModelTensors& tensors() const { return tensors_; }
   // Null for a model that runs on text alone, and then `why_no_vision` completes "it cannot see, since ...".
@@ -53,7 +53,9 @@ class Checkpoint {
   const TensorAccount& account() const { return account_; }
 
  private:
-  std::filesystem::path folder_;
+  void read_gguf(ConfigFile& file, const ConfigOverrides& overrides);
+
+  std::filesystem::path path_;
   CheckpointStorage storage_;
   ModelConfig config_;
   ModelTensors tensors_;

@@ -8,6 +8,7 @@
 
 #include "base/error.h"
 #include "checkpoint/config_fields.h"
+#include "checkpoint/gguf_config.h"
 #include "checkpoint/model_file.h"
 #include "checkpoint/rope_config.h"
 #include "checkpoint/vision_files.h"
@@ -197,6 +198,43 @@ void add_end_tokens(const Fields& holder, ModelConfig& model) {
   }
 }
 
+Fields overridden(json& root, const std::string& name, const ConfigOverrides& overrides) {
+  if (overrides.hf_overrides.empty()) return {root, name + ": "};
+  apply_overrides(parse_overrides(overrides.hf_overrides), root);
+  return {root, name + ", with --hf-overrides: "};
+}
+
+ConfigFile read_decoder_config(const Fields& top, const ConfigOverrides& overrides) {
+  const Family& family = find_family(top);
+  const Fields text = top.section("text_config").value_or(top);
+
+  TensorLayout layout{.is_hybrid = family.is_hybrid,
+                      .has_vision = top.find("text_config") != nullptr,
+                      .has_qk_norm = family.has_qk_norm,
+                      .has_qkv_bias = family.has_qkv_bias,
+                      .interleaves_delta_inputs = family.interleaves_delta_inputs,
+                      .ties_head = top.flag("tie_word_embeddings", text.flag("tie_word_embeddings", false))};
+  const json* mtp_layers = text.find("mtp_num_hidden_layers");
+  layout.announces_mtp = mtp_layers != nullptr && *mtp_layers != 0;
+  if (text.text("dtype", text.text("torch_dtype", "")) == "float16") layout.format = WeightFormat::kF16;
+  layout.quantization = read_quantization(top.find("quantization_config") != nullptr ? top : text);
+
+  ModelConfig model;
+  model.model_type = family.model_type;
+  model.hidden_size = text.width("hidden_size", kMaxHiddenSize);
+  model.vocab_size = text.count("vocab_size", kMaxVocabSize);
+  model.norm_epsilon = static_cast<float>(text.positive("rms_norm_eps", 1e-6));
+  model.layers = read_layers(text, family);
+  model.attention = read_attention(text, family, model.hidden_size);
+  if (std::ranges::count(model.layers, MixerKind::kDelta) > 0) model.delta = read_delta(text);
+  model.feed_forward = read_feed_forward(text, family);
+  read_rope(text, family.is_hybrid, overrides.yarn_factor, model);
+
+  add_end_tokens(top, model);
+  add_end_tokens(text, model);
+  return {std::move(model), std::move(layout)};
+}
+
 // A tower that we cannot run costs the pictures, which are then refused with the reason, and not the text.
 void read_vision(const Fields& top, const Fields& text, const std::filesystem::path& folder,
                  const ConfigOverrides& overrides, ConfigFile& file) {
@@ -229,44 +267,25 @@ json read_object(const std::filesystem::path& path) {
   throw Error("{} does not hold a JSON object", path.string());
 }
 
-ConfigFile read_config(const std::filesystem::path& folder, const ConfigOverrides& overrides) {
-  const std::filesystem::path path = folder / kConfigFile;
+ConfigFile read_config(const std::filesystem::path& model, const ConfigOverrides& overrides) {
+  if (is_gguf(model)) return read_config(GgufFile(model), overrides);
+  const std::filesystem::path path = model / kConfigFile;
   json root = read_object(path);
-  const bool is_overridden = !overrides.hf_overrides.empty();
-  if (is_overridden) apply_overrides(parse_overrides(overrides.hf_overrides), root);
-  const Fields top(root, path.string() + (is_overridden ? ", with --hf-overrides: " : ": "));
-  const Family& family = find_family(top);
-  const Fields text = top.section("text_config").value_or(top);
-
-  TensorLayout layout{.is_hybrid = family.is_hybrid,
-                      .has_vision = top.find("text_config") != nullptr,
-                      .has_qk_norm = family.has_qk_norm,
-                      .has_qkv_bias = family.has_qkv_bias,
-                      .interleaves_delta_inputs = family.interleaves_delta_inputs,
-                      .ties_head = top.flag("tie_word_embeddings", text.flag("tie_word_embeddings", false))};
-  const json* mtp_layers = text.find("mtp_num_hidden_layers");
-  layout.announces_mtp = mtp_layers != nullptr && *mtp_layers != 0;
-  if (text.text("dtype", text.text("torch_dtype", "")) == "float16") layout.format = WeightFormat::kF16;
-  layout.quantization = read_quantization(top.find("quantization_config") != nullptr ? top : text);
-
-  ModelConfig model;
-  model.model_type = family.model_type;
-  model.hidden_size = text.width("hidden_size", kMaxHiddenSize);
-  model.vocab_size = text.count("vocab_size", kMaxVocabSize);
-  model.norm_epsilon = static_cast<float>(text.positive("rms_norm_eps", 1e-6));
-  model.layers = read_layers(text, family);
-  model.attention = read_attention(text, family, model.hidden_size);
-  if (std::ranges::count(model.layers, MixerKind::kDelta) > 0) model.delta = read_delta(text);
-  model.feed_forward = read_feed_forward(text, family);
-  read_rope(text, family.is_hybrid, overrides.yarn_factor, model);
-
-  add_end_tokens(top, model);
-  add_end_tokens(text, model);
-  if (const std::filesystem::path generation = folder / kGenerationConfigFile; exists(generation)) {
-    add_end_tokens(Fields(read_object(generation), generation.string() + ": "), model);
+  const Fields top = overridden(root, path.string(), overrides);
+  ConfigFile file = read_decoder_config(top, overrides);
+  if (const std::filesystem::path generation = model / kGenerationConfigFile; exists(generation)) {
+    add_end_tokens(Fields(read_object(generation), generation.string() + ": "), file.model);
   }
-  ConfigFile file{std::move(model), std::move(layout)};
-  read_vision(top, text, folder, overrides, file);
+  read_vision(top, top.section("text_config").value_or(top), model, overrides, file);
+  return file;
+}
+
+ConfigFile read_config(const GgufFile& model, const ConfigOverrides& overrides) {
+  json root = as_config_json(model);
+  ConfigFile file =
+      read_decoder_config(overridden(root, model.name() + ", read as a config", overrides), overrides);
+  file.layout.is_gguf = true;
+  file.model.delta.cycles_key_heads = file.model.model_type.starts_with("qwen3_5");
   return file;
 }
 

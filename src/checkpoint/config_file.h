@@ -11,8 +11,11 @@
 
 namespace qwick {
 
-// What config.json says of how the tensors are stored.
+class GgufFile;
+
+// What config.json, or a GGUF file, says of how the tensors are stored.
 struct TensorLayout {
+  bool is_gguf = false;    // its converter has worked out the norms' gains and the decay rates
   bool is_hybrid = false;  // norms store w for 1 + w, and MTP tensors may come with the decoder's
   bool has_vision = false;
   bool has_qk_norm = false;
@@ -32,6 +35,9 @@ struct ConfigOverrides {
   std::optional<double> yarn_factor;
   bool language_model_only = false;  // leaves the vision tower unread
   std::string quantization;          // see rounding_format, or for dummy weights DummyFormats
+  // GGUF files; empty for those beside the model.
+  std::string mmproj;
+  std::string mtp;
 };
 
 struct ConfigFile {
@@ -41,8 +47,9 @@ struct ConfigFile {
   std::string why_no_vision = "the model has no vision tower";
 };
 
-// Reads config.json, and generation_config.json if there is one. Throws Error, naming the field, for whatever
-// we cannot compute exactly.
-ConfigFile read_config(const std::filesystem::path& folder, const ConfigOverrides& overrides = {});
+// Reads a folder's config.json, and generation_config.json if there is one, or a GGUF file's keys. Throws
+// Error, naming the field, for whatever we cannot compute exactly.
+ConfigFile read_config(const std::filesystem::path& model, const ConfigOverrides& overrides = {});
+ConfigFile read_config(const GgufFile& model, const ConfigOverrides& overrides = {});
 
 }  // namespace qwick

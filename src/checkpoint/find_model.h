@@ -17,10 +17,15 @@ class HubUnavailable : public Error {
 struct ModelNeeds {
   bool weights = true;
   bool tokenizer = true;  // with the chat template
+  // The files that accompany a GGUF model, where there are any.
+  bool tower = true;
+  bool mtp = true;
+  size_t memory_bytes = SIZE_MAX;  // weights beyond this are not worth downloading
 };
 
-// The folder of a model. `name` is a folder, "tiny" for the bundled model, or the hub's
-// "owner/name[@revision]", which is downloaded into the Hugging Face cache as the HF_* variables say.
+// A model's folder, or its only or first GGUF file. `name` is one of those, "tiny" for the bundled model, or
+// the hub's "owner/name[@revision]", which is downloaded into the Hugging Face cache as the HF_* variables
+// say. After a folder or repository, ":Q4_K_M" or ":FILE" chooses among its GGUF files.
 std::filesystem::path find_model(const std::string& name, ModelNeeds needs = {});
 
 }  // namespace qwick

@@ -178,7 +178,7 @@ void HubCache::store(const RemoteFile& file, HubClient& client,
   fs::create_directories(link.parent_path());
   fs::remove(link);  // one whose blob was deleted
   std::error_code has_no_links;
-  fs::create_symlink(fs::path("../../blobs") / file.hash, link, has_no_links);
+  fs::create_symlink(blob(file).lexically_relative(link.parent_path()), link, has_no_links);
   if (has_no_links && !fs::exists(link)) fs::rename(blob(file), link);
 }
 

@@ -6,6 +6,7 @@
 #include <cctype>
 #include <charconv>
 #include <exception>
+#include <nlohmann/json.hpp>
 
 namespace qwick {
 namespace {
@@ -56,13 +57,18 @@ std::string HubClient::escape(const std::string& text) const {
   return escaped.get();
 }
 
-void HubClient::prepare(const std::string& revision, const std::string& file_name) {
+std::string HubClient::file_route(const std::string& revision, const std::string& file_name) const {
+  std::string route = fmt::format("/{}/resolve/{}", repository_, escape(revision));
+  for (const std::filesystem::path& part : std::filesystem::path(file_name)) route += "/" + escape(part);
+  return route;
+}
+
+void HubClient::prepare(const std::string& route) {
   constexpr long kMaxRedirects = 10;
   CURL* curl = curl_.get();
   curl_easy_reset(curl);  // keeps the connection
   headers_.clear();
-  const std::string url = fmt::format("{}/{}/resolve/{}/{}", settings_.endpoint, repository_,
-                                      escape(revision), escape(file_name));
+  const std::string url = settings_.endpoint + route;
   curl_easy_setopt(curl, CURLOPT_URL, url.c_str());
   curl_easy_setopt(curl, CURLOPT_USERAGENT, "qwick");
   curl_easy_setopt(curl, CURLOPT_NOSIGNAL, 1L);
@@ -100,7 +106,7 @@ void HubClient::fail(int curl_code, const std::string& file_name) const {
 }
 
 Lookup HubClient::look_up(const std::string& revision, const std::string& file_name) {
-  prepare(revision, file_name);
+  prepare(file_route(revision, file_name));
   curl_easy_setopt(curl_.get(), CURLOPT_NOBODY, 1L);
   curl_easy_setopt(curl_.get(), CURLOPT_TIMEOUT, settings_.lookup_timeout_seconds);
   const CURLcode result = curl_easy_perform(curl_.get());
@@ -126,10 +132,41 @@ Lookup HubClient::look_up(const std::string& revision, const std::string& file_n
   return {.file = std::move(file)};
 }
 
+std::optional<Listing> HubClient::list(const std::string& revision) {
+  constexpr size_t kMaxBytes = size_t{16} << 20;
+  const std::string subject = "the list of files";
+  prepare(fmt::format("/api/models/{}/revision/{}", repository_, escape(revision)));
+  std::string text;
+  const std::function<void(std::string_view)> sink = [&](std::string_view bytes) {
+    if (text.size() + bytes.size() > kMaxBytes)
+      throw HubUnavailable("{} is over {} bytes", subject, kMaxBytes);
+    text += bytes;
+  };
+  Body body{sink};
+  curl_easy_setopt(curl_.get(), CURLOPT_WRITEFUNCTION, take_body);
+  curl_easy_setopt(curl_.get(), CURLOPT_WRITEDATA, &body);
+  curl_easy_setopt(curl_.get(), CURLOPT_TIMEOUT, settings_.lookup_timeout_seconds);
+  const CURLcode result = curl_easy_perform(curl_.get());
+  if (body.failure) std::rethrow_exception(body.failure);
+  if (result == CURLE_OK && status() == 404) return std::nullopt;
+  if (result != CURLE_OK || status() != 200) fail(result, subject);
+  try {
+    const nlohmann::json model = nlohmann::json::parse(text);
+    Listing listing{model.at("sha").get<std::string>()};
+    for (const nlohmann::json& file : model.at("siblings")) {
+      if (auto name = file.at("rfilename").get<std::string>(); is_plain_path(name))
+        listing.names.push_back(std::move(name));
+    }
+    if (is_hash(listing.commit, kSha1Digits)) return listing;
+  } catch (const nlohmann::json::exception&) {  // NOLINT(bugprone-empty-catch): it is reported below
+  }
+  throw HubUnavailable("{} does not give {} as a hub would", settings_.endpoint, subject);
+}
+
 bool HubClient::download(const RemoteFile& file, size_t offset,
                          const std::function<void(std::string_view)>& sink) {
   constexpr long kBufferBytes = 512 << 10;
-  prepare(file.commit, file.name);
+  prepare(file_route(file.commit, file.name));
   CURL* curl = curl_.get();
   Body body{sink};
   curl_easy_setopt(curl, CURLOPT_WRITEFUNCTION, take_body);

@@ -6,6 +6,7 @@
 #include <optional>
 #include <string>
 #include <string_view>
+#include <vector>
 
 #include "checkpoint/find_model.h"
 #include "checkpoint/hub_settings.h"
@@ -30,13 +31,20 @@ struct Lookup {
   bool is_surely_absent = false;  // the hub said so itself, where a mirror may merely lack the file
 };
 
-// One connection to the hub, for one repository and one thread. It uses only the /resolve/ route, which every
-// mirror has. Failures throw HubUnavailable, with the bare cause.
+struct Listing {
+  std::string commit;
+  std::vector<std::string> names;  // only those that are safe to use in a path
+};
+
+// One connection to the hub, for one repository and one thread. All but `list` use the /resolve/ route, which
+// every mirror has. Failures throw HubUnavailable, with the bare cause.
 class HubClient {
  public:
   HubClient(const HubSettings& settings, std::string repository);
 
   Lookup look_up(const std::string& revision, const std::string& file_name);
+  // Nothing if the hub has no such revision, or a mirror no such route.
+  std::optional<Listing> list(const std::string& revision);
 
   // Passes the bytes from `offset` on to `sink`, which may throw. Returns false, having passed none, if the
   // server can only start from the beginning.
@@ -45,7 +53,8 @@ class HubClient {
  private:
   using Headers = std::map<std::string, std::string>;
 
-  void prepare(const std::string& revision, const std::string& file_name);
+  void prepare(const std::string& route);
+  std::string file_route(const std::string& revision, const std::string& file_name) const;
   std::string escape(const std::string& text) const;
   long status() const;
   [[noreturn]] void fail(int curl_code, const std::string& file_name) const;

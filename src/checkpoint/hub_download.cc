@@ -9,7 +9,9 @@
 #include "base/byte_count.h"
 #include "base/progress_bar.h"
 #include "checkpoint/config_file.h"
+#include "checkpoint/gguf_choice.h"
 #include "checkpoint/hub_cache.h"
+#include "checkpoint/hub_gguf.h"
 #include "checkpoint/model_file.h"
 #include "checkpoint/safetensors.h"
 
@@ -38,6 +40,11 @@ auto persist(const Action& action, const Progress& progress) {
   }
 }
 
+template <typename Action>
+auto persist(const Action& action) {
+  return persist(action, [] { return size_t{0}; });
+}
+
 // Files are stored in such an order that those checked here come after the optional ones.
 bool is_whole(const fs::path& snapshot, ModelNeeds needs) {
   const auto has = [&](const std::string& file_name) { return fs::exists(snapshot / file_name); };
@@ -46,47 +53,100 @@ bool is_whole(const fs::path& snapshot, ModelNeeds needs) {
          (has(kShardIndexFile) && std::ranges::all_of(read_shard_names(snapshot / kShardIndexFile), has));
 }
 
+// A GGUF model's shards are stored after the files that accompany it.
+std::optional<fs::path> find_whole(const fs::path& snapshot, const HubName& name, ModelNeeds needs) {
+  if (name.label.empty() && is_whole(snapshot, needs)) return snapshot;
+  std::vector<std::string> names = list_gguf_files(snapshot);
+  std::erase_if(names, [&](const std::string& file_name) {
+    return !std::ranges::all_of(gguf_shards(file_name),
+                                [&](const std::string& shard) { return exists(snapshot / shard); });
+  });
+  try {
+    return snapshot / choose_gguf_model(names, name.label, name.repository);
+  } catch (const Error&) {
+    return std::nullopt;
+  }
+}
+
 class Download {
  public:
-  Download(const HubName& name, const HubSettings& settings, const HubCache& cache)
-      : name_(name), settings_(settings), cache_(cache), client_(settings, name.repository) {}
+  Download(const HubName& name, ModelNeeds needs, const HubSettings& settings, const HubCache& cache)
+      : name_(name), needs_(needs), settings_(settings), cache_(cache), client_(settings, name.repository) {}
 
   // `can_wait` is false where a cached copy is the quicker answer to a failing network.
-  fs::path run(ModelNeeds needs, bool can_wait) {
-    const Lookup config =
-        can_wait ? look_up(name_.revision, kConfigFile) : client_.look_up(name_.revision, kConfigFile);
-    if (!config.file) {
-      throw HubUnavailable("{} has no such model, or none with a {} at revision {}", settings_.endpoint,
-                           kConfigFile, name_.revision);
+  fs::path run(bool can_wait) {
+    const auto ask = [&](const auto& question) { return can_wait ? persist(question) : question(); };
+    std::optional<RemoteFile> config;
+    if (name_.label.empty()) config = ask([&] { return client_.look_up(name_.revision, kConfigFile); }).file;
+    if (config) {
+      take_commit(config->commit);
+      std::vector<RemoteFile> unused;
+      if (!needs_.weights || find(kWeightsFile, unused) || find(kShardIndexFile, unused))
+        return fetch_folder(*config);
     }
-    commit_ = config.file->commit;
+    // A repository of GGUF files may have a config.json too.
+    const std::optional<Listing> listing = ask([&] { return client_.list(name_.revision); });
+    if (listing && (has_gguf_model(listing->names) || !name_.label.empty())) return fetch_gguf(*listing);
+    if (config) return fetch_folder(*config);
+    throw HubUnavailable("{} has no such model, or none with a {} or GGUF files at revision {}",
+                         settings_.endpoint, kConfigFile, name_.revision);
+  }
+
+ private:
+  void take_commit(const std::string& commit) {
+    if (commit != commit_) lookups_.clear();
+    commit_ = commit;
     snapshot_ = cache_.snapshot(commit_);
+  }
+
+  fs::path fetch_folder(const RemoteFile& config) {
     fetch(kGenerationConfigFile);
-    if (!fs::exists(snapshot_ / kConfigFile)) store({*config.file});
+    if (!fs::exists(snapshot_ / kConfigFile)) store({config});
     // This also refuses an unsupported model before its weights are downloaded.
     if (read_config(snapshot_).vision) {
       for (const char* file_name : {kProcessorsFile, kPictureProcessorFile, kVideoProcessorFile})
         fetch(file_name);
     }
-    if (needs.tokenizer) fetch_tokenizer();
-    if (needs.weights) fetch_weights();
+    if (needs_.tokenizer) fetch_tokenizer();
+    if (needs_.weights) fetch_weights();
     // A revision moves on only to a commit that can be served offline as well as its last could.
-    if ((needs.weights && needs.tokenizer) || !cache_.find_commit(name_.revision)) {
+    if ((needs_.weights && needs_.tokenizer) || !cache_.find_commit(name_.revision)) {
       cache_.remember_commit(name_.revision, commit_);
     }
     return snapshot_;
   }
 
- private:
+  fs::path fetch_gguf(const Listing& listing) {
+    if (!needs_.weights)
+      throw Error("dummy weights need a {} or a GGUF file that is already here", kConfigFile);
+    take_commit(listing.commit);
+    const auto find_all = [&](const std::vector<std::string>& file_names) {
+      std::vector<RemoteFile> wanted;
+      for (const std::string& file_name : file_names) {
+        if (!find(file_name, wanted)) throw HubUnavailable("the hub lacks its file {}", file_name);
+      }
+      return wanted;
+    };
+    const GgufPlan plan = plan_gguf_download(listing.names, name_, needs_, [&](const std::string& file_name) {
+      const std::vector<RemoteFile> wanted = find_all({file_name});
+      if (wanted.empty()) return GgufFile(snapshot_ / file_name);
+      return persist([&] { return read_remote_header(client_, wanted.front()); });
+    });
+    store_weights(plan.shards, find_all(plan.shards), find_all(plan.companions));
+    cache_.remember_commit(name_.revision, commit_);
+    return snapshot_ / plan.shards.front();
+  }
+
   Lookup look_up(const std::string& revision, const std::string& file_name) {
-    return persist([&] { return client_.look_up(revision, file_name); }, [] { return size_t{0}; });
+    return persist([&] { return client_.look_up(revision, file_name); });
   }
 
   // Adds the file to `wanted` unless the snapshot has it. Returns false if the commit has no such file.
   bool find(const std::string& file_name, std::vector<RemoteFile>& wanted) {
     if (fs::exists(snapshot_ / file_name)) return true;
     if (cache_.is_absent(commit_, file_name)) return false;
-    const Lookup found = look_up(commit_, file_name);
+    if (!lookups_.contains(file_name)) lookups_[file_name] = look_up(commit_, file_name);
+    const Lookup& found = lookups_[file_name];
     if (found.is_surely_absent) cache_.remember_absent(commit_, file_name);
     if (!found.file) return false;
     if (found.file->commit != commit_)
@@ -112,15 +172,41 @@ class Download {
   }
 
   void fetch_weights() {
-    if (fetch(kWeightsFile)) return;
-    if (!fetch(kShardIndexFile)) {
-      throw Error("{} has neither {} nor {}: only safetensors weights are supported", name_.repository,
-                  kWeightsFile, kShardIndexFile);
-    }
     std::vector<RemoteFile> wanted;
-    for (const std::string& shard : read_shard_names(snapshot_ / kShardIndexFile)) {
+    if (find(kWeightsFile, wanted)) return store_weights({kWeightsFile}, wanted);
+    if (!fetch(kShardIndexFile)) {
+      throw Error("{} has neither {} nor {}: only safetensors and GGUF weights are supported",
+                  name_.repository, kWeightsFile, kShardIndexFile);
+    }
+    const std::set<std::string> shards = read_shard_names(snapshot_ / kShardIndexFile);
+    for (const std::string& shard : shards) {
       if (!find(shard, wanted)) throw HubUnavailable("the hub lacks its shard {}", shard);
     }
+    store_weights({shards.begin(), shards.end()}, wanted);
+  }
+
+  // `wanted` are those of the shards that the snapshot lacks, and `first` other files to store before them.
+  void store_weights(const std::vector<std::string>& shards, const std::vector<RemoteFile>& wanted,
+                     const std::vector<RemoteFile>& first = {}) {
+    size_t model_bytes = 0;
+    size_t new_bytes = 0;
+    for (const std::string& shard : shards)
+      model_bytes += exists(snapshot_ / shard) ? file_size(snapshot_ / shard) : 0;
+    for (const RemoteFile& file : wanted) model_bytes += file.size;
+    if (!wanted.empty() && model_bytes > needs_.memory_bytes) {
+      throw Error(
+          "{} has {} of weights, but the device has room for {}: choose a smaller model or quantisation",
+          name_.repository, format_bytes(model_bytes), format_bytes(needs_.memory_bytes));
+    }
+    for (const auto* files : {&first, &wanted}) {
+      for (const RemoteFile& file : *files) new_bytes += file.size - cache_.stored_bytes(file);
+    }
+    if (new_bytes > 0) {
+      cache_.require_space(new_bytes);
+      spdlog::info("Downloading {} of {} into {}", format_bytes(new_bytes), name_.repository,
+                   settings_.cache.string());
+    }
+    store(first);
     store(wanted);
   }
 
@@ -133,10 +219,6 @@ class Download {
       stored_bytes += cache_.stored_bytes(file);
     }
     cache_.require_space(total_bytes - stored_bytes);
-    if (files[0].name.ends_with(".safetensors")) {
-      spdlog::info("Downloading {} of {} into {}", format_bytes(total_bytes - stored_bytes), name_.repository,
-                   settings_.cache.string());
-    }
     ProgressBar bar(files.size() == 1 ? files[0].name : fmt::format("{} shards", files.size()), total_bytes,
                     stored_bytes);
 
@@ -168,11 +250,13 @@ class Download {
   }
 
   const HubName& name_;
+  ModelNeeds needs_;
   const HubSettings& settings_;
   const HubCache& cache_;
   HubClient client_;
   std::string commit_;
   fs::path snapshot_;
+  std::map<std::string, Lookup> lookups_;
 };
 
 }  // namespace
@@ -180,19 +264,19 @@ class Download {
 fs::path download_model(const HubName& name, ModelNeeds needs, const HubSettings& settings) {
   const HubCache cache(settings.cache, name.repository);
   const std::optional<std::string> commit = cache.find_commit(name.revision);
-  fs::path cached = commit ? cache.snapshot(*commit) : "";
-  const bool is_cached = commit && is_whole(cached, needs);
+  const std::optional<fs::path> cached =
+      commit ? find_whole(cache.snapshot(*commit), name, needs) : std::nullopt;
   if (settings.offline) {
-    if (is_cached) return cached;
+    if (cached) return *cached;
     throw HubUnavailable("cannot get {}: HF_HUB_OFFLINE is set, and {} holds no whole copy of revision {}",
                          name.repository, settings.cache.string(), name.revision);
   }
   try {
-    return Download(name, settings, cache).run(needs, !is_cached);
+    return Download(name, needs, settings, cache).run(!cached);
   } catch (const HubUnavailable& failure) {
-    if (!is_cached) throw HubUnavailable("cannot get {}: {}", name.repository, failure.what());
+    if (!cached) throw HubUnavailable("cannot get {}: {}", name.repository, failure.what());
     spdlog::warn("Using the cached copy of {} ({})", name.repository, failure.what());
-    return cached;
+    return *cached;
   }
 }
 

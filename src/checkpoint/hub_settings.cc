@@ -45,17 +45,6 @@ std::string read_token(const std::filesystem::path& home) {
   return token;
 }
 
-// Names between slashes, none of which can lead out of a folder.
-bool is_plain_path(std::string_view text) {
-  constexpr size_t kMaxLength = 200;
-  const auto is_plain = [](unsigned char letter) {
-    return std::isalnum(letter) != 0 || std::string_view("_-.+/").find(letter) != std::string_view::npos;
-  };
-  const std::string enclosed = "/" + std::string(text) + "/";
-  return text.size() <= kMaxLength && std::ranges::all_of(text, is_plain) &&
-         enclosed.find("//") == std::string::npos && enclosed.find("/.") == std::string::npos;
-}
-
 }  // namespace
 
 HubSettings HubSettings::from_environment() {
@@ -73,6 +62,10 @@ HubSettings HubSettings::from_environment() {
 }
 
 std::optional<HubName> HubName::parse(std::string_view text) {
+  const size_t colon = text.find(':');
+  const std::string_view label = colon == std::string_view::npos ? "" : text.substr(colon + 1);
+  if (colon != std::string_view::npos && !is_plain_path(label)) return std::nullopt;
+  text = text.substr(0, colon);
   const size_t at = text.find('@');
   const std::string_view repository = text.substr(0, at);
   const std::string_view revision = at == std::string_view::npos ? "main" : text.substr(at + 1);
@@ -81,7 +74,17 @@ std::optional<HubName> HubName::parse(std::string_view text) {
       repository.find("--") != std::string_view::npos) {
     return std::nullopt;
   }
-  return HubName{std::string(repository), std::string(revision)};
+  return HubName{std::string(repository), std::string(revision), std::string(label)};
+}
+
+bool is_plain_path(std::string_view text) {
+  constexpr size_t kMaxLength = 200;
+  const auto is_plain = [](unsigned char letter) {
+    return std::isalnum(letter) != 0 || std::string_view("_-.+/").find(letter) != std::string_view::npos;
+  };
+  const std::string enclosed = "/" + std::string(text) + "/";
+  return text.size() <= kMaxLength && std::ranges::all_of(text, is_plain) &&
+         enclosed.find("//") == std::string::npos && enclosed.find("/.") == std::string::npos;
 }
 
 bool is_hash(std::string_view text, size_t num_digits) {

@@ -20,14 +20,18 @@ struct HubSettings {
   static HubSettings from_environment();
 };
 
-// Both fields are safe to use in a path.
+// Its fields are safe to use in a path.
 struct HubName {
   std::string repository;  // "owner/name"
   std::string revision;    // a branch, tag or commit
+  std::string label;       // which GGUF model; may be empty
 
-  // Absent unless `text` is "owner/name[@revision]".
+  // Absent unless `text` is "owner/name[@revision][:label]".
   static std::optional<HubName> parse(std::string_view text);
 };
+
+// Names between slashes, none of which can lead out of a folder.
+bool is_plain_path(std::string_view text);
 
 // Whether `text` is that many lower-case hexadecimal digits.
 bool is_hash(std::string_view text, size_t num_digits);

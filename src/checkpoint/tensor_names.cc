@@ -30,6 +30,21 @@ std::array<StoredMatrix, kPieces> deinterleave(const StoredRows& rows, int num_g
   return pieces;
 }
 
+// The converter to GGUF puts the two rows of each of Llama's RoPE pairs side by side. This parts them again,
+// in the first `num_heads` heads.
+StoredMatrix part_rope_pairs(const StoredMatrix& stored, int num_heads, int head_size) {
+  StoredMatrix matrix;
+  for (const StoredRows& rows : stored.parts) {
+    int first = 0;
+    for (; first < rows.rows && num_heads > 0; first += head_size, --num_heads) {
+      for (int i = 0; i < head_size; ++i)
+        matrix.parts.push_back(rows.slice(first + 2 * i % head_size + 2 * i / head_size, 1));
+    }
+    if (first < rows.rows) matrix.parts.push_back(rows.slice(first, rows.rows - first));
+  }
+  return matrix;
+}
+
 template <typename T>
 void append(std::vector<T>& to, const std::vector<T>& more) {
   to.insert(to.end(), more.begin(), more.end());
@@ -74,26 +89,26 @@ class DecoderReader {
     return tensors;
   }
 
- private:
-  StoredRows linear(const std::string& module, int outputs, int inputs, MatrixRole role = kProjection) {
-    return source_.matrix(module + ".weight", {outputs, inputs}, role);
-  }
-
-  std::vector<float> norm(const std::string& module, int size) {
-    std::vector<float> gains =
-        source_.vector(module + ".weight", {size}, layout_.is_hybrid ? kGainLessOne : kGain);
-    if (layout_.is_hybrid) {
-      for (float& gain : gains) gain += 1;
-    }
-    return gains;
-  }
-
   MtpTensors mtp() {
     return {.embedding_norm = norm("mtp.pre_fc_norm_embedding", hidden_),
             .hidden_norm = norm("mtp.pre_fc_norm_hidden", hidden_),
             .input = {{linear("mtp.fc", hidden_, 2 * hidden_, kSensitive)}},
             .layer = layer("mtp.layers.0.", MixerKind::kAttention),
             .final_norm = norm("mtp.norm", hidden_)};
+  }
+
+ private:
+  StoredRows linear(const std::string& module, int outputs, int inputs, MatrixRole role = kProjection) {
+    return source_.matrix(module + ".weight", {outputs, inputs}, role);
+  }
+
+  std::vector<float> norm(const std::string& module, int size) {
+    const VectorRole role = layout_.is_hybrid && !layout_.is_gguf ? kGainLessOne : kGain;
+    std::vector<float> gains = source_.vector(module + ".weight", {size}, role);
+    if (role == kGainLessOne) {
+      for (float& gain : gains) gain += 1;
+    }
+    return gains;
   }
 
   LayerTensors layer(const std::string& prefix, MixerKind kind) {
@@ -127,12 +142,17 @@ class DecoderReader {
     const AttentionShape& shape = model_.attention;
     const int kv_width = shape.num_kv_heads * shape.head_size;
     AttentionTensors tensors;
-    for (const auto& [module, rows] :
-         {std::pair{"q_proj", shape.key_offset()}, {"k_proj", kv_width}, {"v_proj", kv_width}}) {
+    std::vector<std::pair<const char*, int>> modules = {
+        {"q_proj", shape.key_offset()}, {"k_proj", kv_width}, {"v_proj", kv_width}};
+    if (layout_.is_gguf && source_.holds(prefix + "qkv_proj.weight", false))
+      modules = {{"qkv_proj", shape.input_width()}};
+    for (const auto& [module, rows] : modules) {
       tensors.input.parts.push_back(linear(prefix + module, rows, hidden_));
       if (layout_.has_qkv_bias)
         append(tensors.input_bias, source_.vector(prefix + module + ".bias", {rows}, kBias));
     }
+    if (layout_.is_gguf && model_.model_type == "llama")
+      tensors.input = part_rope_pairs(tensors.input, shape.num_heads + shape.num_kv_heads, shape.head_size);
     if (layout_.has_qk_norm) {
       tensors.query_norm = norm(prefix + "q_norm", shape.head_size);
       tensors.key_norm = norm(prefix + "k_norm", shape.head_size);
@@ -145,20 +165,26 @@ class DecoderReader {
 
   StoredMatrix delta_input(const std::string& prefix) {
     const DeltaShape& shape = model_.delta;
-    if (!layout_.interleaves_delta_inputs) {
-      return {{linear(prefix + "in_proj_qkv", shape.conv_width(), hidden_),
-               linear(prefix + "in_proj_z", shape.output_width(), hidden_),
-               linear(prefix + "in_proj_b", shape.num_value_heads, hidden_, kSensitive),
-               linear(prefix + "in_proj_a", shape.num_value_heads, hidden_, kSensitive)}};
-    }
-    const int ratio = shape.num_value_heads / shape.num_key_heads;
-    const StoredRows qkvz = linear(prefix + "in_proj_qkvz", shape.b_offset(), hidden_);
-    const StoredRows ba = linear(prefix + "in_proj_ba", 2 * shape.num_value_heads, hidden_, kSensitive);
-    const std::array heights = {kDeltaHeadSize, kDeltaHeadSize, ratio * kDeltaHeadSize,
-                                ratio * kDeltaHeadSize};
+    const int ratio = shape.heads_per_key();
     StoredMatrix input;
-    for (const auto& piece : deinterleave(qkvz, shape.num_key_heads, heights))
-      append(input.parts, piece.parts);
+    // All but the earliest GGUF files of Qwen3-Next have these two apart, though not the next two.
+    if (!layout_.interleaves_delta_inputs ||
+        (layout_.is_gguf && !source_.holds(prefix + "in_proj_qkvz.weight", false))) {
+      input.parts = {linear(prefix + "in_proj_qkv", shape.conv_width(), hidden_),
+                     linear(prefix + "in_proj_z", shape.output_width(), hidden_)};
+    } else {
+      const StoredRows qkvz = linear(prefix + "in_proj_qkvz", shape.b_offset(), hidden_);
+      const std::array heights = {kDeltaHeadSize, kDeltaHeadSize, ratio * kDeltaHeadSize,
+                                  ratio * kDeltaHeadSize};
+      for (const auto& piece : deinterleave(qkvz, shape.num_key_heads, heights))
+        append(input.parts, piece.parts);
+    }
+    if (!layout_.interleaves_delta_inputs) {
+      for (const char* gate : {"in_proj_b", "in_proj_a"})
+        input.parts.push_back(linear(prefix + gate, shape.num_value_heads, hidden_, kSensitive));
+      return input;
+    }
+    const StoredRows ba = linear(prefix + "in_proj_ba", 2 * shape.num_value_heads, hidden_, kSensitive);
     for (const auto& piece : deinterleave<2>(ba, shape.num_key_heads, {ratio, ratio}))
       append(input.parts, piece.parts);
     return input;
@@ -170,7 +196,9 @@ class DecoderReader {
     tensors.input = delta_input(prefix);
     tensors.conv = source_.vector(prefix + "conv1d.weight", {shape.conv_width(), 1, kConvTaps}, kConvolution);
     tensors.decay_rate = source_.vector(prefix + "A_log", {shape.num_value_heads}, kLogDecay);
-    for (float& rate : tensors.decay_rate) rate = -std::exp(rate);
+    if (!layout_.is_gguf) {
+      for (float& rate : tensors.decay_rate) rate = -std::exp(rate);
+    }
     tensors.dt_bias = source_.vector(prefix + "dt_bias", {shape.num_value_heads}, kBias);
     // The one norm of a hybrid that is stored as it is used.
     tensors.norm = source_.vector(prefix + "norm.weight", {kDeltaHeadSize}, kGain);
@@ -188,6 +216,13 @@ class DecoderReader {
   FeedForwardTensors routed_experts(const std::string& prefix) {
     const int width = model_.feed_forward.width;
     const int count = model_.feed_forward.num_experts;
+    if (layout_.is_gguf && !source_.holds(prefix + "gate_up_proj", true)) {
+      const auto stacked = [&](const char* name, int outputs, int inputs) {
+        return StoredMatrix{{source_.matrix(prefix + name, {count, outputs, inputs}, kProjection)}};
+      };
+      return {stacked("gate_proj", width, hidden_), stacked("up_proj", width, hidden_),
+              stacked("down_proj", hidden_, width)};
+    }
     if (source_.holds(prefix + "gate_up_proj", true) || source_.holds(prefix + "down_proj", true)) {
       const StoredRows both =
           source_.matrix(prefix + "gate_up_proj", {count, int64_t{2} * width, hidden_}, kProjection);
@@ -252,6 +287,10 @@ std::string module_pattern(std::string_view name) {
 
 ModelTensors read_decoder(const ConfigFile& config, TensorSource& source) {
   return DecoderReader(config, source).read();
+}
+
+MtpTensors read_mtp(const ConfigFile& config, TensorSource& source) {
+  return DecoderReader(config, source).mtp();
 }
 
 SpareTensor classify_spare(const TensorLayout& layout, std::string_view name) {

@@ -1,6 +1,7 @@
 #pragma once
 
-// The names and shapes of the tensors in each family's safetensors checkpoints.
+// The names and shapes of the tensors in each family's safetensors checkpoints. GGUF files answer to the same
+// names.
 
 #include <string_view>
 
@@ -11,6 +12,7 @@
 namespace qwick {
 
 ModelTensors read_decoder(const ConfigFile& config, TensorSource& source);
+MtpTensors read_mtp(const ConfigFile& config, TensorSource& source);
 
 enum class SpareTensor { kUnknown, kVision, kMtp, kRopeTable };
 

@@ -189,17 +189,24 @@ class TowerReader {
 
 }  // namespace
 
-VisionConfig read_vision_config(const Fields& top, const Fields& text, const ModelConfig& model,
-                                const std::filesystem::path& folder) {
+VisionConfig read_tower_config(const Fields& top, const Fields& text, const ModelConfig& model) {
   const std::optional<Fields> tower = top.section("vision_config");
   if (!tower) top.refuse("vision_config", "the tower's shape");
-  VisionConfig config{read_shape(*tower, model.hidden_size), tower->count("depth", kMaxBlocks),
-                      read_tokens(top, model.vocab_size)};
   expect_alternating_axes(text, model.attention.rotary_size / 2);
-  read_processor(folder, "image_processor", kPictureProcessorFile, [&](const Fields& processor) {
-    read_levels(processor, config.shape);
-    read_areas(processor, config.min_picture_pixels, config.max_picture_pixels);
-  });
+  return {read_shape(*tower, model.hidden_size), tower->count("depth", kMaxBlocks),
+          read_tokens(top, model.vocab_size)};
+}
+
+void read_picture_processor(const Fields& processor, VisionConfig& config) {
+  read_levels(processor, config.shape);
+  read_areas(processor, config.min_picture_pixels, config.max_picture_pixels);
+}
+
+VisionConfig read_vision_config(const Fields& top, const Fields& text, const ModelConfig& model,
+                                const std::filesystem::path& folder) {
+  VisionConfig config = read_tower_config(top, text, model);
+  read_processor(folder, "image_processor", kPictureProcessorFile,
+                 [&](const Fields& processor) { read_picture_processor(processor, config); });
   read_processor(folder, "video_processor", kVideoProcessorFile,
                  [&](const Fields& processor) { read_video(processor, config); });
   return config;

@@ -18,6 +18,10 @@ class Fields;
 VisionConfig read_vision_config(const Fields& top, const Fields& text, const ModelConfig& model,
                                 const std::filesystem::path& folder);
 
+// Its parts, for settings that come from elsewhere.
+VisionConfig read_tower_config(const Fields& top, const Fields& text, const ModelConfig& model);
+void read_picture_processor(const Fields& processor, VisionConfig& config);
+
 // Nothing if the source holds no tower, as after fine-tuning on text. Throws Error if it holds part of one.
 std::optional<VisionTensors> read_vision_tensors(const VisionConfig& config, TensorSource& source);
 

@@ -12,11 +12,20 @@
 namespace qwick {
 namespace {
 
+ModelNeeds needs_of(const ModelOptions& options, const Backend& backend) {
+  const ConfigOverrides& overrides = options.config_overrides;
+  return {.weights = options.load_format != LoadFormat::kDummy,
+          .tokenizer = !options.skips_tokenizer,
+          .tower = overrides.mmproj.empty() && !overrides.language_model_only,
+          .mtp = overrides.mtp.empty(),
+          // Rounding at most halves the weights.
+          .memory_bytes = backend.memory().total_bytes * (overrides.quantization.empty() ? 1 : 2)};
+}
+
 // Changes `name` if the default model has to give way.
-std::filesystem::path find_folder(const ModelOptions& options, std::string& name) {
+std::filesystem::path find_files(const ModelOptions& options, const Backend& backend, std::string& name) {
   try {
-    return find_model(
-        name, {.weights = options.load_format != LoadFormat::kDummy, .tokenizer = !options.skips_tokenizer});
+    return find_model(name, needs_of(options, backend));
   } catch (const HubUnavailable& error) {
     if (options.model) throw;
     spdlog::warn("The default model is not available: {}", error.what());
@@ -44,12 +53,12 @@ Sampling read_checkpoint_sampling(const std::filesystem::path& folder) {
 LoadedModel::LoadedModel(const ModelOptions& options)
     : backend_(open_backend(options.device)),
       name_(options.model.value_or(std::string(kDefaultModel))),
-      checkpoint_(find_folder(options, name_), options.load_format, options.config_overrides) {
+      checkpoint_(find_files(options, *backend_, name_), options.load_format, options.config_overrides) {
   const ModelConfig& config = checkpoint_.config();
-  served_.raw_sampling = read_checkpoint_sampling(checkpoint_.folder());
+  served_.raw_sampling = read_checkpoint_sampling(checkpoint_.path());
   spdlog::info("Model: {} ({}{}), from {}", name_, config.model_type,
                options.load_format == LoadFormat::kDummy ? ", random weights" : "",
-               checkpoint_.folder().string());
+               checkpoint_.path().string());
 
   const std::shared_future<Vocabulary> vocabulary = std::async(std::launch::async, [&] {
     return options.skips_tokenizer ? Vocabulary{.end_tokens = config.end_tokens} : load_vocabulary();
@@ -94,9 +103,9 @@ void LoadedModel::choose_sampling(const std::string& overrides) {
 }
 
 Vocabulary LoadedModel::load_vocabulary() {
-  const Tokenizer& tokenizer = tokenizer_.emplace(Tokenizer::load(checkpoint_.folder()));
+  const Tokenizer& tokenizer = tokenizer_.emplace(Tokenizer::load(checkpoint_.path()));
   try {
-    chat_template_ = ChatTemplate::load(checkpoint_.folder(), tokenizer);
+    chat_template_ = ChatTemplate::load(checkpoint_.path(), tokenizer);
   } catch (const Error& error) {
     spdlog::warn("The chat template cannot be used, so only text completion will work: {}", error.what());
   }

@@ -177,8 +177,8 @@ int run(int argc, char** argv) {
 void add_model_options(CLI::App& command, ModelOptions& options) {
   command.add_option_function<std::string>(
       "model,--model", [&options](const std::string& name) { options.model = name; },
-      fmt::format("A folder, a hub name such as owner/name, or '{}' (default: {})", kTinyModel,
-                  kDefaultModel));
+      fmt::format("A folder, a GGUF file, a hub name such as owner/name[:Q4_K_M], or '{}' (default: {})",
+                  kTinyModel, kDefaultModel));
   add_choice(command, "--device", options.device.device,
              {{"auto", Device::kAuto}, {"cpu", Device::kCpu}, {"cuda", Device::kCuda}},
              "Where to run; auto takes the GPU if there is one");
@@ -188,11 +188,16 @@ void add_model_options(CLI::App& command, ModelOptions& options) {
   add_choice(command, "--load-format", options.load_format,
              {{"auto", LoadFormat::kSafetensors},
               {"safetensors", LoadFormat::kSafetensors},
+              {"gguf", LoadFormat::kSafetensors},
               {"dummy", LoadFormat::kDummy}},
              "dummy makes random weights from the config alone");
   command.add_option(
       "--quantization", options.config_overrides.quantization,
       "w8a8 or fp8 rounds a 16-bit model as it loads; dummy weights also take Q4_K_M, gptq and others");
+  command.add_option("--mmproj", options.config_overrides.mmproj,
+                     "A GGUF model's vision tower (default: the one beside it)");
+  command.add_option("--mtp", options.config_overrides.mtp,
+                     "A GGUF model's MTP layer (default: its own, or the one beside it)");
   command.add_option("--hf-overrides", options.config_overrides.hf_overrides,
                      "JSON to merge into config.json");
   command.add_option("--yarn-factor", options.config_overrides.yarn_factor,

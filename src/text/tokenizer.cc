@@ -141,12 +141,12 @@ struct Tokenizer::Tables {
 
 Tokenizer::Tokenizer(const TokenizerSpec& spec) : tables_(std::make_shared<Tables>(spec)) {}
 
-Tokenizer Tokenizer::load(const std::filesystem::path& folder) {
-  const TokenizerSpec spec = read_tokenizer_spec(folder);
+Tokenizer Tokenizer::load(const std::filesystem::path& model) {
+  const TokenizerSpec spec = read_tokenizer_spec(model);
   try {
     return Tokenizer(spec);
   } catch (const Error& error) {
-    throw Error("cannot use the tokenizer in {}: {}", folder.string(), error.what());
+    throw Error("cannot use the tokenizer in {}: {}", model.string(), error.what());
   }
 }
 

@@ -23,7 +23,7 @@ class Tokenizer {
  public:
   // Both throw Error for a tokenizer that is damaged or of an unsupported kind.
   explicit Tokenizer(const TokenizerSpec& spec);
-  static Tokenizer load(const std::filesystem::path& folder);
+  static Tokenizer load(const std::filesystem::path& model);  // a folder or a GGUF file
 
   // For raw prompts: every added token in the text is recognised. `add_special_tokens` puts around it what
   // the model expects, such as Llama 3's BOS. Throws InvalidRequest for text that is not valid UTF-8 or

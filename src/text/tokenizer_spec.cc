@@ -5,6 +5,7 @@
 #include <set>
 
 #include "base/error.h"
+#include "checkpoint/gguf_file.h"
 #include "checkpoint/model_file.h"
 #include "text/unicode.h"
 
@@ -17,10 +18,6 @@ using Tree = nlohmann::json;
 constexpr int64_t kMaxTokens = 1 << 21;
 constexpr size_t kMaxDepth = 32;
 constexpr size_t kMaxPatterns = 16;
-
-// What the ByteLevel pre-tokenizer splits by: GPT-2's pattern.
-constexpr std::string_view kByteLevelPattern =
-    R"('s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+)";
 
 TokenId to_token_id(const Tree& id) {
   if (!id.is_number_integer() || id.get<int64_t>() < 0 || id.get<int64_t>() >= kMaxTokens) {
@@ -270,10 +267,11 @@ void read_file(const std::filesystem::path& path, TokenizerSpec& spec,
 
 }  // namespace
 
-TokenizerSpec read_tokenizer_spec(const std::filesystem::path& folder) {
+TokenizerSpec read_tokenizer_spec(const std::filesystem::path& model) {
+  if (is_gguf(model)) return read_gguf_tokenizer_spec(GgufFile(model));
   TokenizerSpec spec;
-  read_file(folder / "tokenizer.json", spec, read_definition);
-  if (const auto config = folder / kTokenizerConfigFile; std::filesystem::exists(config)) {
+  read_file(model / "tokenizer.json", spec, read_definition);
+  if (const auto config = model / kTokenizerConfigFile; std::filesystem::exists(config)) {
     read_file(config, spec, read_config);
   }
   return spec;

@@ -40,7 +40,14 @@ struct TokenizerSpec {
   std::map<std::string, std::string> named_tokens;  // such as "eos_token" -> "<|im_end|>"
 };
 
-// Reads tokenizer.json and, where there is one, tokenizer_config.json.
-TokenizerSpec read_tokenizer_spec(const std::filesystem::path& folder);
+// What the ByteLevel pre-tokenizer splits by: GPT-2's pattern.
+constexpr std::string_view kByteLevelPattern =
+    R"('s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+)";
+
+// Reads a GGUF file, or a folder's tokenizer.json and, where there is one, tokenizer_config.json.
+TokenizerSpec read_tokenizer_spec(const std::filesystem::path& model);
+
+class GgufFile;
+TokenizerSpec read_gguf_tokenizer_spec(const GgufFile& file);
 
 }  // namespace qwick

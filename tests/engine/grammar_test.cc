@@ -90,7 +90,7 @@ class Tiny : public testing::Test {
 
   const Checkpoint model_{"tiny-model/model"};
   const int vocab_size_ = model_.config().vocab_size;
-  const Tokenizer tokenizer_ = Tokenizer::load(model_.folder());
+  const Tokenizer tokenizer_ = Tokenizer::load(model_.path());
   const TokenId end_ = token("<|im_end|>");
   const TokenId closer_ = token("</think>");
   const Vocabulary vocabulary_{&tokenizer_, {end_, token("<|endoftext|>")}};

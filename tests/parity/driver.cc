@@ -81,7 +81,7 @@ StoredMatrix in_two_parts(const StoredMatrix& head) {
 void find(const std::string& name, bool is_whole) {
   const Checkpoint checkpoint(find_model(name, {.weights = is_whole, .tokenizer = is_whole}),
                               is_whole ? LoadFormat::kSafetensors : LoadFormat::kDummy);
-  fmt::print("{}\n", checkpoint.folder().string());
+  fmt::print("{}\n", checkpoint.path().string());
 }
 
 void run(const std::filesystem::path& work) {
