@@ -1,6 +1,8 @@
 """A hub on loopback that answers as huggingface.co does: large files redirect to a store on another port."""
 
 import hashlib
+import json
+import re
 import ssl
 import threading
 from collections import defaultdict, namedtuple
@@ -8,11 +10,12 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import quote, unquote
 
 REPOSITORY = "owner/model"
+LARGE = (".safetensors", ".gguf")
 Request = namedtuple("Request", "server method name range token")
 
 
 def etag(name, data):
-    if name.endswith(".safetensors"):
+    if name.endswith(LARGE):
         return hashlib.sha256(data).hexdigest()
     return hashlib.sha1(b"blob %d\0" % len(data) + data).hexdigest()
 
@@ -48,7 +51,8 @@ class Handler(BaseHTTPRequestHandler):
 
     def do_GET(self):
         hub = self.server.hub
-        route, revision, name = self.path.rsplit("/", 2)
+        route, revision, name = re.fullmatch(r"(/bytes|.*?/resolve|.*?/revision)/([^/]+)/?(.*)", self.path).groups()
+        assert "%2F" not in name
         revision, name = unquote(revision), unquote(name)
         server = "store" if self.server is hub.store else "hub"
         token = self.headers["Authorization"]
@@ -56,6 +60,9 @@ class Handler(BaseHTTPRequestHandler):
         commit = hub.refs.get(revision, revision)
         if hub.status or (server == "hub" and hub.token and token != f"Bearer {hub.token}"):
             return self.reply(hub.status or 401)
+        if route == f"/api/models/{REPOSITORY}/revision" and commit in hub.commits:
+            files = [{"rfilename": name} for name, data in hub.commits[commit].items() if data is not None]
+            return self.reply(200, body=hub.listing or json.dumps({"sha": commit, "siblings": files}).encode())
         if route not in (f"/{REPOSITORY}/resolve", "/bytes") or commit not in hub.commits:
             return self.reply(404, {"X-Error-Code": "RevisionNotFound"})
         data = hub.commits[commit].get(name)
@@ -68,7 +75,7 @@ class Handler(BaseHTTPRequestHandler):
         if route == "/bytes" or not hub.redirects:
             return self.send_file(name, data, {"ETag": f"W/{tag}", **headers})
         location = f"/bytes/{commit}/{quote(name)}"
-        if not name.endswith(".safetensors"):
+        if not name.endswith(LARGE):
             return self.reply(307, {"Location": location, "X-Linked-Etag": tag, **headers}, b"Moved")
         linked = {"Location": hub.url(hub.store) + location, "X-Linked-Etag": tag, "X-Linked-Size": len(data)}
         self.reply(302, linked | headers, b"Found")
@@ -86,7 +93,7 @@ class MockHub:
         self.commits, self.refs, self.requests = {}, {}, []
         self.faults = defaultdict(list)  # for each file, what befalls its next downloads
         self.headers = {}  # for each file, those to replace
-        self.status = self.token = None
+        self.status = self.token = self.listing = None
         self.redirects = self.has_ranges = True
         self.scheme = "https" if certificate else "http"
         self.main, self.store = self.start(certificate), self.start(certificate)

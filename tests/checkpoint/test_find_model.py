@@ -11,11 +11,9 @@ from pathlib import Path
 
 import huggingface_hub.utils
 import pytest
+from hub_user import ERROR, UNAVAILABLE, User
 from mock_hub import REPOSITORY, MockHub, etag
-from support.program import QWICK, ROOT
-
-PROBE = QWICK.with_name("checkpoint_probe")
-ERROR, UNAVAILABLE = 1, 2
+from support.program import ROOT
 
 INDEX = "model.safetensors.index.json"
 SHARDS = [f"model-{number}-of-6.safetensors" for number in range(1, 7)]
@@ -36,39 +34,6 @@ def contents(folder):
     return {path.name: path.read_bytes() for path in Path(folder).iterdir()}
 
 
-class User:
-    """Runs the probe with a home of its own, and with none of the caller's hub settings."""
-
-    def __init__(self, home, hub):
-        self.home = home
-        self.cache = home / ".cache/huggingface/hub"
-        self.blobs = self.cache / "models--owner--model/blobs"
-        self.environment = {"HOME": str(home), "HF_ENDPOINT": hub.url() + "/"}
-
-    def start(self, *arguments, **variables):
-        command = [PROBE, "find", *(arguments or [REPOSITORY])]
-        pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
-        return subprocess.Popen(command, env=self.environment | variables, cwd=self.home, **pipes)
-
-    def finish(self, process, status=0):
-        out, errors = process.communicate(timeout=60)
-        assert process.returncode == status, errors
-        self.log = out
-        return errors if status else Path(out.splitlines()[-1])
-
-    def find(self, *arguments, **variables):
-        return self.finish(self.start(*arguments, **variables))
-
-    def fail(self, status, *arguments, **variables):
-        message = self.finish(self.start(*arguments, **variables), status)
-        assert message.count("\n") == 1
-        return message
-
-    def leave_partial(self, name, data):
-        self.blobs.mkdir(parents=True, exist_ok=True)
-        (self.blobs / f"{etag(name, NEEDED[name])}.incomplete").write_bytes(data)
-
-
 @pytest.fixture
 def hub():
     hub = MockHub()
@@ -86,15 +51,15 @@ def test_folders_and_the_bundled_model_need_no_hub(hub, user):
     assert user.find("tiny") == ROOT / "tiny-model/model"
     (user.home / REPOSITORY).mkdir(parents=True)
     assert "has no config.json" in user.fail(ERROR)
-    (user.home / REPOSITORY / "config.json").touch()
+    (user.home / REPOSITORY / "config.json").write_text("{}")
     assert user.find() == Path(REPOSITORY)
-    assert "is a file" in user.fail(ERROR, f"{REPOSITORY}/config.json")
+    assert "is not a GGUF file" in user.fail(ERROR, f"{REPOSITORY}/config.json")
     assert hub.requests == []
 
 
 @pytest.mark.parametrize(
     "name",
-    ["", "model", "/no/model", "./model", "a/b/c", "../b", "a/b@", "a/b@../x", "a--b/c", "a/b?c", "a/b c"],
+    ["", "model", "/no/model", "./model", "a/b/c", "../b", "a/b@", "a/b@../x", "a--b/c", "a/b?c", "a/b c", "a/b:", "a/b:../c"],
 )
 def test_what_is_no_hub_name_never_reaches_the_hub(hub, user, name):
     assert "cannot find the model" in user.fail(ERROR, name)
@@ -210,13 +175,13 @@ def test_a_failed_download_is_resumed_by_the_next_run(hub, user):
 
 @pytest.mark.parametrize("size", [10, 100_000, 100_001])
 def test_a_wrong_beginning_is_downloaded_again(user, size):
-    user.leave_partial(SHARDS[0], bytes(size))
+    user.leave_partial(SHARDS[0], NEEDED[SHARDS[0]], bytes(size))
     assert contents(user.find()) == NEEDED
 
 
 def test_a_server_with_no_ranges_starts_again(hub, user):
     hub.has_ranges = False
-    user.leave_partial(SHARDS[0], NEEDED[SHARDS[0]][:10])
+    user.leave_partial(SHARDS[0], NEEDED[SHARDS[0]], NEEDED[SHARDS[0]][:10])
     assert contents(user.find()) == NEEDED
     assert ranges(hub, SHARDS[0]) == ["bytes=10-", None]
 
