@@ -98,9 +98,6 @@ StoredRows FileSource::matrix(const std::string& name, const Shape& shape, Matri
   if (const std::string module = untaken_.contains(name) ? "" : packed_module(name); !module.empty())
     return take_groups(module, shape);
   StoredRows rows = role == MatrixRole::kEmbedding ? take_floats(name, shape) : take(name, shape);
-  if (rows.format == WeightFormat::kF32) {
-    throw Error("{}: {} is F32, but matrices must be BF16, F16 or quantised", folder_.string(), name);
-  }
   if (value_bytes(rows.format) == 1) {
     add_scales(name, shape, rows);
   } else if (rounding_ && role == MatrixRole::kProjection) {

@@ -20,7 +20,9 @@ struct ModelNeeds {
   // The files that accompany a GGUF model, where there are any.
   bool tower = true;
   bool mtp = true;
-  size_t memory_bytes = SIZE_MAX;  // weights beyond this are not worth downloading
+  // Weights beyond this are not downloaded or, where they can be run from the disk, get a warning first.
+  size_t memory_bytes = SIZE_MAX;
+  bool can_run_from_disk = false;
 };
 
 // A model's folder, or its only or first GGUF file. `name` is one of those, "tiny" for the bundled model, or

@@ -194,9 +194,11 @@ class Download {
       model_bytes += exists(snapshot_ / shard) ? file_size(snapshot_ / shard) : 0;
     for (const RemoteFile& file : wanted) model_bytes += file.size;
     if (!wanted.empty() && model_bytes > needs_.memory_bytes) {
-      throw Error(
-          "{} has {} of weights, but the device has room for {}: choose a smaller model or quantisation",
-          name_.repository, format_bytes(model_bytes), format_bytes(needs_.memory_bytes));
+      const std::string cause =
+          fmt::format("{} has {} of weights, but the device has room for {}", name_.repository,
+                      format_bytes(model_bytes), format_bytes(needs_.memory_bytes));
+      if (!needs_.can_run_from_disk) throw Error("{}: choose a smaller model or quantisation", cause);
+      spdlog::warn("{}, so it will run slowly, from the disk", cause);
     }
     for (const auto* files : {&first, &wanted}) {
       for (const RemoteFile& file : *files) new_bytes += file.size - cache_.stored_bytes(file);

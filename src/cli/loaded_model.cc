@@ -19,7 +19,8 @@ ModelNeeds needs_of(const ModelOptions& options, const Backend& backend) {
           .tower = overrides.mmproj.empty() && !overrides.language_model_only,
           .mtp = overrides.mtp.empty(),
           // Rounding at most halves the weights.
-          .memory_bytes = backend.memory().total_bytes * (overrides.quantization.empty() ? 1 : 2)};
+          .memory_bytes = backend.memory().total_bytes * (overrides.quantization.empty() ? 1 : 2),
+          .can_run_from_disk = !backend.traits().has_own_memory};
 }
 
 // Changes `name` if the default model has to give way.

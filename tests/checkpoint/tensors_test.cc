@@ -137,7 +137,7 @@ class EachFormat : public SmallModel, public testing::WithParamInterface<const c
   EachFormat() { dtype_ = GetParam(); }
 };
 
-INSTANTIATE_TEST_SUITE_P(Formats, EachFormat, testing::Values("BF16", "F16", "F8_E4M3"));
+INSTANTIATE_TEST_SUITE_P(Formats, EachFormat, testing::Values("F32", "BF16", "F16", "F8_E4M3"));
 
 TEST_P(EachFormat, HybridMixersAndNormsAreCanonical) {
   const std::string prefix = "model.language_model.";
@@ -313,7 +313,6 @@ TEST_F(SmallModel, WrongTensorsAreNamed) {
   const std::string up = "model.layers.1.mlp.experts.1.up_proj.weight";
   const std::vector<std::pair<TestTensors, std::string>> cases = {
       {{{up, {"BF16", {64, 256}}}}, up + " has shape [64, 256], but the config calls for [128, 128]"},
-      {{{up, {"F32", {128, 128}}}}, up + " is F32, but matrices must be"},
       {{{up, {"U8", {128, 128}}}}, up + " is U8, which is not supported"},
       {{{up, {"I8", {128, 128}}}}, "lacks the tensor " + up + "_scale"},
       {{{up, {"F16", {128, 128}}}}, "experts.1 is F16 where expert 0 is BF16"},

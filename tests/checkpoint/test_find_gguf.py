@@ -19,7 +19,15 @@ CONFIG = (ROOT / "tiny-model/model/config.json").read_bytes()
 KEYS = shape_keys(json.loads(CONFIG)) | {"tokenizer.ggml.model": "gpt2", "general.description": "x" * 200_000}
 TOWER_KEYS = {"general.architecture": "clip", "clip.projector_type": "qwen3vl_merger"} | {
     f"clip.vision.{key}": value
-    for key, value in {"projection_dim": 256, "image_size": 768, "patch_size": 16, "embedding_length": 128, "feed_forward_length": 272, "block_count": 2, "attention.head_count": 2}.items()
+    for key, value in {
+        "projection_dim": 256,
+        "image_size": 768,
+        "patch_size": 16,
+        "embedding_length": 128,
+        "feed_forward_length": 272,
+        "block_count": 2,
+        "attention.head_count": 2,
+    }.items()
 }
 VISION_TOKENS = ["a", "<|vision_start|>", "<|vision_end|>", "<|image_pad|>", "<|video_pad|>"]
 
@@ -28,7 +36,11 @@ def make(name, keys, tensor="blk.0.attn_q.weight", stored=Type.F16):
     """Only headers are read here, so one tensor will do."""
     tensors = {tensor: np.ones((2048, 256), np.float32)}
     with tempfile.TemporaryDirectory() as folder:
-        return GgufModel(keys | {"general.url": name}, tensors, lambda _: stored).write(Path(folder) / "a.gguf").read_bytes()
+        return (
+            GgufModel(keys | {"general.url": name}, tensors, lambda _: stored)
+            .write(Path(folder) / "a.gguf")
+            .read_bytes()
+        )
 
 
 @functools.cache
@@ -63,7 +75,10 @@ def user(tmp_path, hub):
 
 def stored(user):
     snapshots = user.blobs.with_name("snapshots")
-    return {"/".join(path.relative_to(snapshots).parts[1:]): path.read_bytes() for path in snapshots.rglob("*.gguf")}
+    return {
+        "/".join(path.relative_to(snapshots).parts[1:]): path.read_bytes()
+        for path in snapshots.rglob("*.gguf")
+    }
 
 
 CHOICES = [
@@ -110,7 +125,9 @@ def test_a_config_beside_the_files_does_not_hide_them(hub, user):
 
 
 def test_companions_come_only_if_needed(hub, user):
-    hub.publish(files("A-Q4_0.gguf", "A-MTP-Q8_0.gguf", "mtp-A-Q8_0.gguf", "mtp-A-Q4_0.gguf", "mmproj-F16.gguf"))
+    hub.publish(
+        files("A-Q4_0.gguf", "A-MTP-Q8_0.gguf", "mtp-A-Q8_0.gguf", "mtp-A-Q4_0.gguf", "mmproj-F16.gguf")
+    )
     user.find(f"{REPOSITORY}:Q8_0", "no-tower")
     assert set(stored(user)) == {"A-MTP-Q8_0.gguf"}
     user.find(f"{REPOSITORY}:Q4_0", "no-tower")
@@ -120,7 +137,10 @@ def test_companions_come_only_if_needed(hub, user):
 def test_the_tower_of_another_model_is_passed_over(hub, user):
     wide = make("wide", TOWER_KEYS | {"clip.vision.projection_dim": 512})
     older = make("older", TOWER_KEYS | {"general.name": "Qwen3.5-27B"})
-    hub.publish(files("Qwen3.6-27B-Q8_0.gguf", "mmproj-Q8_0.gguf") | {"mmproj-BF16.gguf": wide, "mmproj-F16.gguf": older})
+    hub.publish(
+        files("Qwen3.6-27B-Q8_0.gguf", "mmproj-Q8_0.gguf")
+        | {"mmproj-BF16.gguf": wide, "mmproj-F16.gguf": older}
+    )
     user.find()
     assert set(stored(user)) == {"Qwen3.6-27B-Q8_0.gguf", "mmproj-Q8_0.gguf"}
 
@@ -130,8 +150,18 @@ def test_the_tower_of_another_model_is_passed_over(hub, user):
     [
         (":Q4_K", {}, ERROR, "of BF16, IQ2_M, Q4_K_M, Q4_K_S, UD-Q4_K_XL"),
         ("", {"Other-Q4_K_M.gguf": b""}, ERROR, "of Other-Q4_K_M.gguf, Tiny-Q4_K_M.gguf"),
-        ("", {"Tiny-Q4_K_M.gguf": {"general.architecture": "gemma3"}}, ERROR, 'general.architecture is "gemma3"'),
-        ("", {"Tiny-Q4_K_M.gguf": KEYS | {"qwen35moe.ssm.state_size": 64}}, ERROR, "linear_key_head_dim is 64"),
+        (
+            "",
+            {"Tiny-Q4_K_M.gguf": {"general.architecture": "gemma3"}},
+            ERROR,
+            'general.architecture is "gemma3"',
+        ),
+        (
+            "",
+            {"Tiny-Q4_K_M.gguf": KEYS | {"qwen35moe.ssm.state_size": 64}},
+            ERROR,
+            "linear_key_head_dim is 64",
+        ),
         ("", {"Tiny-Q4_K_M.gguf": KEYS | {"tokenizer.ggml.model": "llama"}}, ERROR, 'ggml.model is "llama"'),
         ("", {"Tiny-Q4_K_M.gguf": b"<html>"}, ERROR, "is not a GGUF file"),
         ("", {"Tiny-Q4_K_M.gguf": b""}, ERROR, "is truncated"),
@@ -145,7 +175,9 @@ def test_what_cannot_work_is_refused_before_the_download(hub, user, label, chang
             return make(name, KEYS, stored=change)
         return make(name, change) if isinstance(change, dict) else change
 
-    hub.publish(hub.commits[hub.refs["main"]] | {name: contents(name, each) for name, each in changes.items()})
+    hub.publish(
+        hub.commits[hub.refs["main"]] | {name: contents(name, each) for name, each in changes.items()}
+    )
     assert message in user.fail(status, REPOSITORY + label)
     assert not user.blobs.exists()
 
@@ -154,7 +186,8 @@ def test_disk_and_memory_are_checked_before_the_download(hub, user):
     name = f"{REPOSITORY}:UD-Q4_K_XL"
     assert "the device has room for 3.0 MB" in user.fail(ERROR, name, "3-MB-of-memory")
     hub.headers[SHARDS[2]] = {"X-Linked-Size": shutil.disk_usage(user.home).total * 2}
-    assert "are free" in user.fail(ERROR, name)
+    assert "are free" in user.fail(ERROR, name, "3-MB-of-memory", "from-disk")
+    assert "it will run slowly" in user.log
     assert list(user.blobs.iterdir()) == []
 
 

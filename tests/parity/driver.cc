@@ -86,7 +86,8 @@ void find(const std::string& name, bool is_whole) {
 
 void run(const std::filesystem::path& work) {
   const Json script = Json::parse(std::ifstream(work / "script.json"));
-  const Checkpoint checkpoint(script.at("model").get<std::string>());
+  const Checkpoint checkpoint(script.at("model").get<std::string>(), LoadFormat::kSafetensors,
+                              {.quantization = script.value("quantization", "")});
   ModelConfig config = checkpoint.config();
   ModelTensors tensors = checkpoint.tensors();
   config.layers.resize(script.at("num_layers"));

@@ -47,6 +47,8 @@ def find_model(name: str, needs_weights: bool = True) -> Path:
     """The folder of a model that qwick can open."""
     *log, folder = run_driver("find", name, "weights" if needs_weights else "config").splitlines()
     sys.stderr.writelines(f"{line}\n" for line in log)
+    if Path(folder).is_file():
+        raise ParityError("transformers needs the safetensors checkpoint, not a GGUF file")
     return Path(folder)
 
 
@@ -154,7 +156,9 @@ class Comparison:
         workload: Workload,
         work: Path,
         tokens: torch.Tensor | None = None,
+        **settings: Any,
     ) -> None:
+        self._given_settings = settings
         self.workload = workload
         self.tokens = choose_tokens(folder, config, workload.num_tokens) if tokens is None else tokens
         self._logit_index = {row: index for index, row in enumerate(self.workload.compared_rows)}
@@ -166,8 +170,8 @@ class Comparison:
         return Reference(folder, config, reference_device(device))
 
     def _settings(self) -> dict[str, Any]:
-        """More of them for the driver."""
-        return {}
+        """More of them for the driver, such as another `model` that holds the same weights."""
+        return self._given_settings
 
     def _run_references(self, folder: Path, config: Config, device: str) -> None:
         reference = self.open_reference(folder, config, device)

@@ -83,7 +83,9 @@ class DraftComparison:
         speculation: Speculation | None = None,
         tokens: torch.Tensor | None = None,
         has_true_head: bool = False,
+        **settings: Any,
     ) -> None:
+        self._given_settings = settings
         self._speculation = speculation or mixed_speculation()
         rounds = self._speculation.rounds
         self.tokens = (
@@ -129,7 +131,7 @@ class DraftComparison:
 
     def _settings(self) -> dict[str, Any]:
         """More of them for the driver."""
-        return {}
+        return self._given_settings
 
     def _run_references(self, folder: Path, config: Config, device: str) -> None:
         reference = self.open_reference(folder, config, device)

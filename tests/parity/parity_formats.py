@@ -3,6 +3,7 @@
 import json
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -11,7 +12,7 @@ PACKED_SUFFIXES = (".qweight", ".weight_packed")
 AWQ_ORDER = [0, 2, 4, 6, 1, 3, 5, 7]
 
 # A tensor of the module by the end of its name, or None.
-Parts = Callable[[str], torch.Tensor | None]
+Parts = Callable[[str], Any]
 
 
 def spread(scales: torch.Tensor, shape: torch.Size) -> torch.Tensor:
@@ -50,6 +51,8 @@ def unpack_matrix(folder: Path, part: Parts) -> torch.Tensor:
             bits = recipe["bits"]
             is_classic = recipe.get("checkpoint_format", "gptq") == "gptq"
             codes = _unpack(words, bits, 0).T
-            zeros = None if recipe.get("sym", True) else (_unpack(stored, bits, 1).T + is_classic) % (1 << bits)
+            zeros = (
+                None if recipe.get("sym", True) else (_unpack(stored, bits, 1).T + is_classic) % (1 << bits)
+            )
     middle = 1 << (bits - 1) if zeros is None else spread(zeros, codes.shape)
     return (codes - middle) * spread(scales, codes.shape)

@@ -16,6 +16,7 @@ from parity_weights import (
     FP8_BLOCK,
     FP8_MAX,
     Config,
+    Storage,
     as_fp8_copy,
     empty_model,
     empty_mtp_model,
@@ -35,21 +36,31 @@ class Outputs:
     experts: torch.Tensor  # [tokens, layers, chosen]
 
 
-class _Fp8Activations(TorchFunctionMode):
-    """Rounds what meets the given weights to E4M3, each token's groups of 128 with a scale of their own."""
+def _to_fp8(values: torch.Tensor) -> torch.Tensor:
+    groups = values.unflatten(-1, (-1, FP8_BLOCK))
+    scales = groups.abs().amax(-1, keepdim=True).clamp_min(1e-10) / FP8_MAX
+    return ((groups / scales).to(FP8).float() * scales).flatten(-2)
 
-    def __init__(self, weights: list[torch.Tensor]) -> None:
+
+def _to_int8(values: torch.Tensor) -> torch.Tensor:
+    runs = values.unflatten(-1, (-1, 32))
+    scales = runs.abs().amax(-1, keepdim=True).clamp_min(1e-10) / 127
+    return ((runs / scales).round() * scales).flatten(-2)
+
+
+class _RoundedActivations(TorchFunctionMode):
+    """Rounds what meets the given weights, each group of a token's values with a scale of its own."""
+
+    def __init__(self, weights: list[torch.Tensor], rounding: Callable[[torch.Tensor], torch.Tensor]) -> None:
         super().__init__()
         self._storages = {weight.untyped_storage().data_ptr() for weight in weights}
+        self._rounding = rounding
 
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
     ) -> Any:
         if func is F.linear and args[1].untyped_storage().data_ptr() in self._storages:
-            groups = args[0].float().unflatten(-1, (-1, FP8_BLOCK))
-            scales = groups.abs().amax(-1, keepdim=True).clamp_min(1e-10) / FP8_MAX
-            rounded = (groups / scales).to(FP8).float() * scales
-            args = (rounded.flatten(-2).to(args[0].dtype), *args[1:])
+            args = (self._rounding(args[0].float()).to(args[0].dtype), *args[1:])
         return func(*args, **(kwargs or {}))
 
 
@@ -65,22 +76,22 @@ class _FilledModel:
         self.model = model
         self._device = device
         self._parameters: dict[str, torch.Tensor] = dict(self.model.named_parameters())
-        self._fp8_names: set[str] = set()
+        self._names: dict[Storage, set[str]] = {storage: set() for storage in Storage}
+        self._rounds_to_int8 = False
         # transformers reads FP8 only through GPU kernels and cannot stop at a layer, so we fill its model.
         for parameter in self._parameters.values():
             parameter.fill_(torch.nan)
-        for stored_name, values, is_fp8 in read_tensors(folder, device, self._is_wanted):
+        for stored_name, values, storage in read_tensors(folder, device, self._is_wanted):
             name, place = self._place_of(stored_name)
             self._parameters[name][place].copy_(values)
-            if is_fp8:
-                self._fp8_names.add(name)
+            self._names[storage].add(name)
         for name, parameter in self._parameters.items():
             if parameter.sum().isnan():
                 raise ValueError(f"{folder} lacks {name}, or has a NaN in it")
 
     @property
     def has_fp8(self) -> bool:
-        return bool(self._fp8_names)
+        return bool(self._names[Storage.FP8_BLOCKS])
 
     def _is_wanted(self, stored_name: str) -> bool:
         return self._place_of(stored_name)[0] in self._parameters
@@ -100,9 +111,13 @@ class _FilledModel:
         return f"{prefix}.gate_up_proj", (expert, slice(width) if part == "gate" else slice(width, None))
 
     def narrow_to_bf16(self) -> None:
-        """As loading in BF16 would: RoPE's frequencies stay in FP32."""
+        """As loading in BF16 would: RoPE's frequencies stay in FP32. The CPU also multiplies integers by int8."""
+        self._rounds_to_int8 = self._device == "cpu" and bool(self._names[Storage.INTEGERS])
         for parameter in self._parameters.values():
             parameter.data = parameter.data.bfloat16()
+
+    def _rounding(self, storage: Storage, rounding: Callable[..., torch.Tensor]) -> _RoundedActivations:
+        return _RoundedActivations([self._parameters[name] for name in self._names[storage]], rounding)
 
     @torch.no_grad()
     def _forward(
@@ -127,7 +142,9 @@ class _FilledModel:
             for layer, router in enumerate(routers):
                 stack.enter_context(router.register_forward_hook(partial(route, layer)))
             if rounds_to_fp8:
-                stack.enter_context(_Fp8Activations([self._parameters[name] for name in self._fp8_names]))
+                stack.enter_context(self._rounding(Storage.FP8_BLOCKS, _to_fp8))
+            if self._rounds_to_int8:
+                stack.enter_context(self._rounding(Storage.INTEGERS, _to_int8))
             return self.model.model(**inputs, use_cache=False).last_hidden_state[0], scores, chosen
 
 

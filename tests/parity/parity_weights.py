@@ -6,11 +6,14 @@ import math
 import re
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from enum import Enum, auto
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
 import torch.nn.functional as F
+from parity_formats import PACKED_SUFFIXES, spread, unpack_matrix
 from safetensors import safe_open
 from safetensors.torch import save_file
 from transformers import AutoConfig, AutoModelForCausalLM
@@ -72,16 +75,12 @@ def empty_mtp_model(config: Config, device: str) -> Any:
     return model.requires_grad_(False)
 
 
-def _per_value(scales: torch.Tensor) -> torch.Tensor:
-    return scales.float().repeat_interleave(FP8_BLOCK, 0).repeat_interleave(FP8_BLOCK, 1)
-
-
 def as_fp8_copy(matrix: torch.Tensor) -> torch.Tensor:
     """Each block rounded to E4M3 under a scale of its own. As it is, if it is not made of whole blocks."""
     if any(size % FP8_BLOCK for size in matrix.shape):
         return matrix
     blocks = matrix.abs().unflatten(1, (-1, FP8_BLOCK)).unflatten(0, (-1, FP8_BLOCK))
-    scales = _per_value(blocks.amax((1, 3)).clamp_min(1e-20) / FP8_MAX)
+    scales = spread(blocks.amax((1, 3)).clamp_min(1e-20) / FP8_MAX, matrix.shape)
     return (matrix * scales.reciprocal()).to(FP8).float() * scales
 
 
@@ -98,17 +97,38 @@ def has_mtp_layer(folder: Path) -> bool:
     return "mtp.fc.weight" in files_by_tensor(folder)
 
 
+class Storage(Enum):
+    """What decides how qwick may round the activations that meet a tensor."""
+
+    FLOATS = auto()
+    FP8_BLOCKS = auto()
+    INTEGERS = auto()
+
+
 def read_tensors(
     folder: Path, device: str, is_wanted: Callable[[str], bool]
-) -> Iterator[tuple[str, torch.Tensor, bool]]:
-    """Each wanted tensor's name, its values with any scales applied, and whether the file has it in FP8."""
+) -> Iterator[tuple[str, torch.Tensor, Storage]]:
+    """Each wanted tensor's name, and its values with any scales applied."""
     holders = files_by_tensor(folder)
-    for name in filter(is_wanted, holders):
-        values = holders[name].get_tensor(name).to(device).float()
-        is_fp8 = name + SCALE_SUFFIX in holders
-        if is_fp8:
-            values *= _per_value(holders[name + SCALE_SUFFIX].get_tensor(name + SCALE_SUFFIX).to(device))
-        yield name, values, is_fp8
+
+    def read(prefix: str, ending: str) -> Any:
+        name = prefix + ending
+        return holders[name].get_tensor(name).to(device) if name in holders else None
+
+    for name in holders:
+        module = name.rpartition(".")[0] + "."
+        if name.endswith(PACKED_SUFFIXES) and is_wanted(module + "weight"):
+            yield module + "weight", unpack_matrix(folder, partial(read, module)), Storage.INTEGERS
+        elif is_wanted(name):
+            stored = read(name, "")
+            scales = read(name, SCALE_SUFFIX if name + SCALE_SUFFIX in holders else "_scale")
+            if scales is None:
+                yield name, stored.float(), Storage.FLOATS
+                continue
+            has_blocks = scales.dim() > 1 and scales.shape[-2] * FP8_BLOCK == stored.shape[-2]
+            fp8 = Storage.FP8_BLOCKS if has_blocks else Storage.FLOATS
+            values = stored.float() * spread(scales, stored.shape)
+            yield name, values, fp8 if stored.dtype == FP8 else Storage.INTEGERS
 
 
 @dataclass(frozen=True)

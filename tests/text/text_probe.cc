@@ -1,6 +1,9 @@
 // Lets the Python tests call the tokenizer, Jinja and chat templates. Each line of input is a JSON request,
 // and each line of output holds its "result" or its "error".
 
+#include <spdlog/sinks/stdout_color_sinks.h>
+#include <spdlog/spdlog.h>
+
 #include <iostream>
 #include <nlohmann/json.hpp>
 #include <optional>
@@ -147,6 +150,7 @@ void serve() {
 
 int main() {
   std::ios::sync_with_stdio(false);
+  spdlog::set_default_logger(spdlog::stderr_color_mt("probe"));
   try {
     qwick::serve();
   } catch (const std::exception& error) {
