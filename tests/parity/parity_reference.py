@@ -111,7 +111,8 @@ class _FilledModel:
         return f"{prefix}.gate_up_proj", (expert, slice(width) if part == "gate" else slice(width, None))
 
     def narrow_to_bf16(self) -> None:
-        """As loading in BF16 would: RoPE's frequencies stay in FP32. The CPU also multiplies integers by int8."""
+        """As loading in BF16 would: RoPE's frequencies stay in FP32."""
+        # The CPU multiplies integer weights by int8 activations.
         self._rounds_to_int8 = self._device == "cpu" and bool(self._names[Storage.INTEGERS])
         for parameter in self._parameters.values():
             parameter.data = parameter.data.bfloat16()
