@@ -13,7 +13,7 @@ namespace qwick {
 namespace {
 
 // A thread is not worth starting for less.
-constexpr int64_t kMinBandPixels = 100'000;
+constexpr int64_t kMinBandPixels = 150'000;
 constexpr int kMinBandRows = 32;
 constexpr double kMinBandWeight = 0.1;
 
