@@ -387,8 +387,7 @@ bool has_kv_scales(const ModelTensors& tensors) {
 MemoryPlan plan_memory(const Backend& backend, const ModelConfig& config, const ModelTensors& tensors,
                        const EngineOptions& options, const VisionConfig* vision) {
   check_options(options, config);
-  const bool sees = vision != nullptr && !options.language_model_only &&
-                    backend.vision_bytes(vision->shape, kTokenPatches) > 0;
+  const bool sees = vision != nullptr && !options.language_model_only;
   Speculation speculation = options.speculation.value_or(Speculation());
   if (speculation.method == DraftMethod::kMtp && !tensors.mtp) speculation = {};
   const auto plan = [&](bool has_mtp_layer) {

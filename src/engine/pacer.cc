@@ -12,6 +12,7 @@ namespace {
 constexpr double kAimedShare = 0.8;
 // In any model, a row's products take as long as its attention to this many keys, or longer.
 constexpr int kLeastReach = 4096;
+constexpr int kFarPosition = 32768;
 
 double reach_of(int position) { return static_cast<double>(position) + kLeastReach; }
 
@@ -37,16 +38,29 @@ size_t Pacer::range_of(int position) {
                           kNumRanges - 1);
 }
 
-double Pacer::row_seconds(int position) const {
-  const auto bound = [&](const Measure& measure) {
-    return measure.row_seconds * std::max(reach_of(position) / measure.reach, 1.0);
-  };
-  if (const Measure& own = measures_[range_of(position)]; own.reach > 0) return bound(own);
-  double least = 0;
-  for (const Measure& measure : measures_) {
-    if (measure.reach > 0 && (least == 0 || bound(measure) < least)) least = bound(measure);
-  }
-  return least;
+double Pacer::Measure::bound_at(int position) const {
+  return reach > 0 ? row_seconds * std::max(reach_of(position) / reach, 1.0) : 0;
+}
+
+// That of its own range, or else the one that gives the lowest bound.
+const Pacer::Measure& Pacer::measure_for(int position) const {
+  if (const Measure& own = measures_[range_of(position)]; own.reach > 0) return own;
+  return *std::ranges::min_element(measures_, {}, [&](const Measure& measure) {
+    return std::pair(measure.reach == 0, measure.bound_at(position));
+  });
+}
+
+double Pacer::row_seconds(int position) const { return measure_for(position).bound_at(position); }
+
+// Far into a prompt, attention is most of the time, and a GPU does it in a few waves of tiles. One more row
+// may need another wave. So a chunk grows only to a multiple of the one that was timed, and one that is much
+// shorter allows for a wave that is half empty.
+double Pacer::most_rows(int position, double seconds) const {
+  const Measure& measure = measure_for(position);
+  const double num_rows = seconds / measure.bound_at(position);
+  if (position < kFarPosition) return num_rows;
+  if (num_rows >= measure.num_rows) return std::floor(num_rows / measure.num_rows) * measure.num_rows;
+  return num_rows >= kAimedShare * measure.num_rows ? num_rows : num_rows / (2 * kAimedShare);
 }
 
 // Each range of positions takes its share of the error.
@@ -73,7 +87,8 @@ void Pacer::record_round(std::span<const Chunk> chunks, double seconds) {
     const Sums& sum = sums[range];
     if (sum.rows == 0) continue;
     const double share = is_first ? 1 : sum.seconds / expected;
-    measures_[range] = {sum.reach / sum.rows, sum.seconds / sum.rows * std::pow(seconds / expected, share)};
+    measures_[range] = {sum.reach / sum.rows, sum.seconds / sum.rows * std::pow(seconds / expected, share),
+                        sum.rows};
   }
 }
 

@@ -30,6 +30,8 @@ class Pacer {
   double slice_seconds(bool has_replies) const;
   // Includes its share of all else in a round. It is 0 until a round has been timed.
   double row_seconds(int position) const;
+  // The longest chunk that can be trusted to take no more than this. A round must have been timed.
+  double most_rows(int position, double seconds) const;
 
   void record_round(std::span<const Chunk> chunks, double seconds);
 
@@ -37,10 +39,14 @@ class Pacer {
   struct Measure {
     double reach = 0;  // 0 for none yet
     double row_seconds = 0;
+    double num_rows = 0;
+
+    double bound_at(int position) const;
   };
   static constexpr size_t kNumRanges = 12;
 
   static size_t range_of(int position);
+  const Measure& measure_for(int position) const;
 
   double aim_seconds_;
   double last_round_seconds_ = 0;

@@ -301,7 +301,8 @@ void Scheduler::share_rows(int num_replies) {
   }
   if (prompts.empty()) return;
 
-  double seconds = pacer_.round_seconds(rounds_.empty() ? clock_() - last_finish_seconds_ : 0);
+  const double round_seconds = pacer_.round_seconds(rounds_.empty() ? clock_() - last_finish_seconds_ : 0);
+  double seconds = round_seconds;
   int assured_rows = kFewestPacedRows + num_replies;
   const auto grant = [&](Sequence& sequence, int divisor) {
     const int most_logit_rows = ceil_div(logit_rows, divisor);
@@ -309,8 +310,10 @@ void Scheduler::share_rows(int num_replies) {
     int& num_rows = sequence.seat.num_rows;
     int count = std::min(sequence.num_prompt_rows() - num_rows, ceil_div(rows, divisor));
     if (row_seconds > 0) {
-      const double timely_rows = std::max<double>(seconds / row_seconds, assured_rows) / divisor;
-      count = static_cast<int>(std::min<double>(count, timely_rows));
+      const double timely_rows = std::min(seconds / row_seconds / divisor,
+                                          pacer_.most_rows(sequence.seat.length, round_seconds) - num_rows);
+      count = static_cast<int>(
+          std::min<double>(count, std::max<double>(timely_rows, ceil_div(assured_rows, divisor))));
     }
     if (sequence.is_scoring()) {
       count = std::min(count, most_logit_rows);

@@ -10,11 +10,19 @@ namespace {
 
 constexpr int kWindow = 262144;
 
+// Attention runs in waves of 1,056 rows. Fewer rows split their keys, to fill one wave or two.
+double attended_rows(int num_rows) {
+  constexpr int kWave = 1056;
+  const int num_splits = 2 * kWave / num_rows;
+  return num_rows > kWave ? round_up(num_rows, kWave) : 2.0 * kWave / num_splits;
+}
+
 // Near enough Qwen3.5-35B-A3B on an H100, if `slowness` is 1: 85 for a first chunk, and 650 for a last one.
 double step_time(const StepPlan& step, double slowness) {
   double time = 2 + 10 * (1 - std::exp(static_cast<double>(step.tokens.size()) / -64));
   for (const StepSequence& sequence : step.sequences) {
-    time += 0.04 + sequence.num_rows * (0.0078 + 2.7e-7 * (sequence.max_length - sequence.num_rows / 2.0));
+    time += 0.04 + 0.0078 * sequence.num_rows +
+            2.7e-7 * attended_rows(sequence.num_rows) * (sequence.max_length - sequence.num_rows / 2.0);
   }
   return slowness * time;
 }
@@ -59,7 +67,18 @@ TEST_P(PacingTest, AWholeWindowIsPrefilledInWholeChunksAloneAndInShortOnesBeside
   const auto alone = open(100);
   alone->serve(request);
   EXPECT_EQ(alone->plans.size(), kWindow / 8192);
-  EXPECT_LT(serve_beside_a_reply(*open(100), {request}), 1.2 * alone->seconds);
+  EXPECT_LT(serve_beside_a_reply(*open(100), {request}), 1.3 * alone->seconds);
+}
+
+TEST_P(PacingTest, AReplyThatStartsAtAnyPointOfALongPrefillKeepsToThePause) {
+  for (const int num_chunks : {5, 11, 18, 24}) {
+    const auto rig = open(100);
+    rig->add(fresh(num_chunks * 8192 + 30000, 1));
+    for (int i = 0; i < num_chunks; ++i) rig->step();
+    const RequestId reply = rig->add(fresh(16, 20));
+    while (rig->replies[reply][0].finish == Finish::kNone) rig->step();
+    EXPECT_LE(rig->longest_pause(reply), 100) << num_chunks;
+  }
 }
 
 TEST_P(PacingTest, ASlowCardAndAPromptThatResumesFarOnKeepToThePause) {
