@@ -82,9 +82,9 @@ __device__ void widen_pages(const QueryTile& tile, Shared<kHeadSize>& shared) {
   }
 }
 
-// Reading both operands of so narrow a product takes shared memory longer than the tensor cores need. So the
-// first kHeld blocks of the queries' columns stay in registers.
-template <int kHeadSize, int kHeld>
+// The queries stay in shared memory: ptxas 13.0 may overwrite a product's operand that is held in registers
+// from one turn of a loop to the next.
+template <int kHeadSize>
 __device__ void attend_pages(const QueryTile& tile, Shared<kHeadSize>& shared) {
   constexpr int kPanels = Shared<kHeadSize>::kPanels;
   const int group = warp_index() / 4;
@@ -104,10 +104,6 @@ __device__ void attend_pages(const QueryTile& tile, Shared<kHeadSize>& shared) {
   fence_async_proxy();
   group == 0 ? sync_some<1, kWarpgroupSize>() : sync_some<2, kWarpgroupSize>();
 
-  uint4 held[kHeld];
-#pragma unroll
-  for (int k = 0; k < kHeld; ++k)
-    held[k] = load_a<kStripBytes>(shared.queries[group][k / 4], thread / kWarpSize, k % 4);
   RunningAttention<kHeadSize, kHeadSize> running(tile, 16 * warp_index());
   StageCursor stage{Shared<kHeadSize>::kStages};
   const uint64_t queries = describe_tile(shared.queries[group]);
@@ -122,11 +118,7 @@ __device__ void attend_pages(const QueryTile& tile, Shared<kHeadSize>& shared) {
 #pragma unroll
     for (int k = 0; k < kHeadSize / 16; ++k) {
       const int offset = k / 4 * sizeof(Panel) / 16 + k % 4 * 2;
-      if (k < kHeld) {
-        warpgroup_mma<false>(scores, 0, held[k], keys + offset, k > 0);
-      } else {
-        warpgroup_mma<WeightFormat::kBf16>(scores, queries + offset, keys + offset);
-      }
+      warpgroup_mma<WeightFormat::kBf16>(scores, queries + offset, keys + offset, k > 0);
     }
     commit_products();
     wait_for_products<0>();
@@ -183,7 +175,7 @@ __global__ void __launch_bounds__(kThreads, 1) attention_kernel(const __grid_con
     }
   } else {
     grow_registers<kIsFp8 ? 216 : 240>();
-    attend_pages < kHeadSize, kHeadSize<256 ? kHeadSize / 16 : kIsFp8 ? 6 : 12>(tile, shared);
+    attend_pages(tile, shared);
   }
 #endif
 }
