@@ -105,7 +105,7 @@ void HubClient::fail(int curl_code, const std::string& file_name) const {
                                                : "the token has no access to it");
 }
 
-Lookup HubClient::look_up(const std::string& revision, const std::string& file_name) {
+HubLookup HubClient::look_up(const std::string& revision, const std::string& file_name) {
   prepare(file_route(revision, file_name));
   curl_easy_setopt(curl_.get(), CURLOPT_NOBODY, 1L);
   curl_easy_setopt(curl_.get(), CURLOPT_TIMEOUT, settings_.lookup_timeout_seconds);

@@ -26,7 +26,7 @@ struct RemoteFile {
   size_t size = 0;
 };
 
-struct Lookup {
+struct HubLookup {
   std::optional<RemoteFile> file;
   bool is_surely_absent = false;  // the hub said so itself, where a mirror may merely lack the file
 };
@@ -42,7 +42,7 @@ class HubClient {
  public:
   HubClient(const HubSettings& settings, std::string repository);
 
-  Lookup look_up(const std::string& revision, const std::string& file_name);
+  HubLookup look_up(const std::string& revision, const std::string& file_name);
   // Nothing if the hub has no such revision, or a mirror no such route.
   std::optional<Listing> list(const std::string& revision);
 

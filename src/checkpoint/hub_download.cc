@@ -137,7 +137,7 @@ class Download {
     return snapshot_ / plan.shards.front();
   }
 
-  Lookup look_up(const std::string& revision, const std::string& file_name) {
+  HubLookup look_up(const std::string& revision, const std::string& file_name) {
     return persist([&] { return client_.look_up(revision, file_name); });
   }
 
@@ -146,7 +146,7 @@ class Download {
     if (fs::exists(snapshot_ / file_name)) return true;
     if (cache_.is_absent(commit_, file_name)) return false;
     if (!lookups_.contains(file_name)) lookups_[file_name] = look_up(commit_, file_name);
-    const Lookup& found = lookups_[file_name];
+    const HubLookup& found = lookups_[file_name];
     if (found.is_surely_absent) cache_.remember_absent(commit_, file_name);
     if (!found.file) return false;
     if (found.file->commit != commit_)
@@ -258,7 +258,7 @@ class Download {
   HubClient client_;
   std::string commit_;
   fs::path snapshot_;
-  std::map<std::string, Lookup> lookups_;
+  std::map<std::string, HubLookup> lookups_;
 };
 
 }  // namespace

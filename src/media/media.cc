@@ -40,8 +40,8 @@ MediaLoader::MediaLoader(const MediaAccess& access, const MediaSizes& sizes, int
       sources_(std::make_shared<Sources>(access)),
       gates_(std::make_shared<MediaGates>(num_threads > 0 ? num_threads : std::max(usable_cores() / 2, 1))) {}
 
-std::shared_ptr<const Picture> MediaLoader::read_picture(std::string_view reference, MediaRequest& request,
-                                                         Hasher& hasher) const {
+std::shared_ptr<const OpenedPicture> MediaLoader::read_picture(std::string_view reference,
+                                                               MediaRequest& request, Hasher& hasher) const {
   std::string bytes;
   bytes.reserve(std::min(reference.size(), kMaxPictureBytes));  // all that a data URL can hold
   hasher.add(sources_->read(reference, {.kind = "picture",
@@ -51,13 +51,13 @@ std::shared_ptr<const Picture> MediaLoader::read_picture(std::string_view refere
                                         .download_time = timeouts_.picture_download,
                                         .stop = request.stop,
                                         .write = [&](std::string_view more) { bytes += more; }}));
-  return std::make_shared<Picture>(std::move(bytes));
+  return std::make_shared<OpenedPicture>(std::move(bytes));
 }
 
 Media MediaLoader::open_picture(std::string_view reference, const MediaOptions& options,
                                 MediaRequest& request) const {
   Hasher hasher;
-  const std::shared_ptr<const Picture> picture = read_picture(reference, request, hasher);
+  const std::shared_ptr<const OpenedPicture> picture = read_picture(reference, request, hasher);
   const PixelSize target = picture_target(picture->upright_size(), sizes_, options);
   Media media = describe(kPicture, target, {}, sizes_, hasher);
   media.decode = [picture, target, gates = gates_](std::span<uint8_t> pixels, const std::stop_token& stop) {
@@ -74,7 +74,7 @@ Media MediaLoader::open_frames(std::span<const std::string_view> references, con
   }
   FrameSample sample = sample_list(static_cast<int>(references.size()), options);
   Hasher hasher;
-  std::vector<std::shared_ptr<const Picture>> frames;
+  std::vector<std::shared_ptr<const OpenedPicture>> frames;
   for (const int index : sample.indices) {
     try {
       frames.push_back(read_picture(references[index], request, hasher));

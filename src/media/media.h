@@ -46,7 +46,7 @@ struct MediaRequest {
 };
 
 class Hasher;
-class Picture;
+class OpenedPicture;
 class Sources;
 struct MediaGates;
 
@@ -66,8 +66,8 @@ class MediaLoader {
 
  private:
   // Adds the file's digest to `hasher`.
-  std::shared_ptr<const Picture> read_picture(std::string_view reference, MediaRequest& request,
-                                              Hasher& hasher) const;
+  std::shared_ptr<const OpenedPicture> read_picture(std::string_view reference, MediaRequest& request,
+                                                    Hasher& hasher) const;
 
   MediaTimeouts timeouts_;
   MediaSizes sizes_;

@@ -37,14 +37,14 @@ void ask_for_huge_pages(std::span<uint8_t> memory) {
 
 }  // namespace
 
-Picture::Picture(std::string bytes)
+OpenedPicture::OpenedPicture(std::string bytes)
     : bytes_(std::move(bytes)),
       file_(read_picture_header({reinterpret_cast<const uint8_t*>(bytes_.data()), bytes_.size()})) {
   file_.layout = pad_strip(file_.layout);
 }
 
-void Picture::decode(PixelSize target, std::span<uint8_t> out, MediaGates& gates,
-                     const std::stop_token& stop) const try {
+void OpenedPicture::decode(PixelSize target, std::span<uint8_t> out, MediaGates& gates,
+                           const std::stop_token& stop) const try {
   const Gate::Share memory = gates.decoding_bytes.wait_for(file_.decoding_bytes, stop);
   ask_for_huge_pages(out);
   const Resizer resizer(file_.layout, target);

@@ -8,11 +8,11 @@
 namespace qwick {
 
 // A picture's file, held in memory. Throws InvalidRequest if it is bad.
-class Picture {
+class OpenedPicture {
  public:
   // Reads only the header.
-  explicit Picture(std::string bytes);
-  Picture(const Picture&) = delete;
+  explicit OpenedPicture(std::string bytes);
+  OpenedPicture(const OpenedPicture&) = delete;
 
   PixelSize upright_size() const { return file_.layout.upright(); }
 
