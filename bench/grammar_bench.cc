@@ -61,6 +61,20 @@ Conversation with_tools(bool is_strict, ToolChoice choice) {
   return conversation;
 }
 
+// One string with this pattern, in the content and as a strict tool's argument.
+void add_pattern_cases(const char* name, std::string_view keywords, std::vector<Case>& cases) {
+  const std::string schema = fmt::format(
+      R"({{"type": "object", "required": ["a"], "properties": {{"a": {{"type": "string", {}}}}}}})",
+      keywords);
+  Conversation conversation = asking_for({});
+  conversation.tool_choice = ToolChoice::kRequired;
+  conversation.tools = {
+      fmt::format(R"({{"function": {{"name": "f", "strict": true, "parameters": {}}}}})", schema)};
+  cases.push_back({name, asking_for({Kind::kJsonSchema, schema}), R"({"a": ")" + repeat(kProse, 7)});
+  cases.push_back(
+      {"  as an argument", conversation, "<tool_call>\n<function=f>\n<parameter=a>\n" + repeat(kProse, 7)});
+}
+
 std::vector<Case> make_cases() {
   const std::string person =
       fmt::format(R"({{"name": "Ann Lee", "age": 31, "tags": ["a", "b"], "note": "{}"}}, )", kProse);
@@ -68,13 +82,20 @@ std::vector<Case> make_cases() {
       "<tool_call>\n<function=write7>\n<parameter=path7>\nsrc/main.py\n</parameter>\n<parameter=text>\n{}\n"
       "</parameter>\n</function>\n</tool_call>",
       repeat("def twice(x):\n    return 2 * x if x < 10 else None  # </b>\n", 40));
-  return {{"any JSON", asking_for({Kind::kJsonObject}), R"({"people": [)" + repeat(person, 20)},
-          {"schema", asking_for({Kind::kJsonSchema, kPeople}), "[" + repeat(person, 20)},
-          {"recursive schema", asking_for({Kind::kJsonSchema, kTree}),
-           repeat(R"({"name": "a node", "children": [)", 50)},
-          {"regex", asking_for({Kind::kRegex, R"(([A-Z][^.]*\. )+)"}), repeat(kProse, 30)},
-          {"20 tools, required", with_tools(false, ToolChoice::kRequired), call},
-          {"20 strict tools", with_tools(true, ToolChoice::kAuto), repeat(kProse, 10) + "\n\n" + call}};
+  std::vector<Case> cases = {
+      {"any JSON", asking_for({Kind::kJsonObject}), R"({"people": [)" + repeat(person, 20)},
+      {"schema", asking_for({Kind::kJsonSchema, kPeople}), "[" + repeat(person, 20)},
+      {"recursive schema", asking_for({Kind::kJsonSchema, kTree}),
+       repeat(R"({"name": "a node", "children": [)", 50)},
+      {"regex", asking_for({Kind::kRegex, R"(([A-Z][^.]*\. )+)"}), repeat(kProse, 30)},
+      {"20 tools, required", with_tools(false, ToolChoice::kRequired), call},
+      {"20 strict tools", with_tools(true, ToolChoice::kAuto), repeat(kProse, 10) + "\n\n" + call},
+      {"regex .{0,500}", asking_for({Kind::kRegex, ".{0,500}"}), repeat(kProse, 7)}};
+  add_pattern_cases("^.{0,500}$", R"("pattern": "^.{0,500}$")", cases);
+  add_pattern_cases("^T[^#]{1,500}$", R"("pattern": "^T[^#]{1,500}$")", cases);
+  add_pattern_cases(".{0,500}", R"("pattern": ".{0,500}")", cases);
+  add_pattern_cases("maxLength 500", R"("maxLength": 500)", cases);
+  return cases;
 }
 
 // Microseconds for each round in which all drafts stay, sorted.

@@ -1,4 +1,4 @@
-qwick_library(chat qwick_text)
+qwick_library(chat qwick_text qwick_media)
 
 # Qwen's own chat templates, as strings in the program.
 file(GLOB templates CONFIGURE_DEPENDS templates/*.jinja)

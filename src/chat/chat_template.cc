@@ -6,6 +6,7 @@
 #include "chat/boundaries.h"
 #include "chat/gguf_template.h"
 #include "chat/grammar.h"
+#include "chat/media_tokens.h"
 #include "chat/normalize.h"
 #include "chat/settings_file.h"
 #include "chat/tool_set.h"
@@ -64,13 +65,36 @@ Value to_value(const ToolCall& call, const TemplateTraits& traits) {
   return result;
 }
 
+// Text alone is a string, since the templates of models that cannot see take nothing else.
+Value to_content(const Message& message) {
+  if (message.attachments.empty()) return request_text(message.text);
+  std::vector<Value> parts;
+  size_t copied = 0;
+  const auto add_text_up_to = [&](size_t end) {
+    if (end == copied) return;
+    Dict part;
+    part.set("type", Text::trusted("text"));
+    part.set("text", request_text(message.text.substr(copied, end - copied)));
+    parts.emplace_back(std::move(part));
+    copied = end;
+  };
+  for (const Attachment& attachment : message.attachments) {
+    add_text_up_to(attachment.offset);
+    Dict part;
+    part.set("type", Text::trusted(std::string(name_of(attachment.medium))));
+    parts.emplace_back(std::move(part));
+  }
+  add_text_up_to(message.text.size());
+  return Value::list(std::move(parts));
+}
+
 Value to_value(const Message& message, const TemplateTraits& traits) {
   Dict result;
   result.set("role", Text::trusted(message.role == Role::kUser        ? "user"
                                    : message.role == Role::kAssistant ? "assistant"
                                    : message.role == Role::kTool      ? "tool"
                                                                       : "system"));
-  result.set("content", request_text(message.text));
+  result.set("content", to_content(message));
   if (!message.reasoning.empty()) result.set("reasoning_content", request_text(message.reasoning));
   if (!message.tool_call_id.empty()) result.set("tool_call_id", request_text(message.tool_call_id));
   std::vector<Value> calls;
@@ -108,7 +132,7 @@ Dict make_variables(const Conversation& conversation, const Tokenizer& tokenizer
                     const TemplateTraits& traits) {
   Dict variables;
   for (const auto& [name, text] : tokenizer.named_tokens()) variables.set(name.c_str(), Text::trusted(text));
-  variables.set("add_generation_prompt", conversation.add_generation_prompt);
+  variables.set("add_generation_prompt", conversation.add_generation_prompt || conversation.continues_reply);
   variables.set("documents", jinja::None());
   set_kwargs(conversation.default_template_kwargs, variables);
   if (!conversation.reasoning_effort.empty()) {
@@ -131,8 +155,45 @@ ThinkBlock find_think_block(const MarkedText& prompt) {
   return ends_with(kThinkCloser) ? ThinkBlock::kClosed : ThinkBlock::kUnopened;
 }
 
+// The start of the reply is kept from the template, which would trim it and end its turn.
+Message take_start_of_reply(const Conversation& conversation, std::vector<Message>& messages) {
+  if (!conversation.continues_reply) return {};
+  if (messages.empty() || messages.back().role != Role::kAssistant)
+    throw InvalidRequest("only a last message of the assistant's can be continued");
+  if (!messages.back().tool_calls.empty())
+    throw InvalidRequest("the last message calls tools, so it needs their results and cannot be continued");
+  Message start = std::move(messages.back());
+  messages.pop_back();
+  const bool has_grammar = conversation.output_format.kind != OutputFormat::Kind::kText ||
+                           conversation.tool_choice == ToolChoice::kRequired ||
+                           conversation.tool_choice == ToolChoice::kNamed;
+  if (has_grammar && !start.text.empty())
+    throw InvalidRequest("a reply that has an output format or must call a tool cannot be continued");
+  return start;
+}
+
+// Content closes the think block, and reasoning alone leaves it open. Returns how it is left.
+ThinkBlock append_start_of_reply(Message start, const TemplateTraits& traits, MarkedText& text) {
+  const ThinkBlock block = find_think_block(text);
+  const bool thinks =
+      block == ThinkBlock::kOpen || (block == ThinkBlock::kUnopened && traits.has_thinking_switch);
+  if (traits.has_thinking && start.text.starts_with(kThinkOpener)) {  // a block that was never closed
+    start.text.erase(0, start.text.find_first_not_of('\n', kThinkOpener.size()));
+    start.reasoning += std::exchange(start.text, {});
+  }
+  if (start.text.empty() && (start.reasoning.empty() || !thinks)) return block;
+  if (thinks) {
+    if (block == ThinkBlock::kUnopened) text.append("<think>\n", /*is_from_request=*/false);
+    text.append(start.reasoning, /*is_from_request=*/true);
+    if (start.text.empty()) return ThinkBlock::kOpen;
+    text.append("\n</think>\n\n", /*is_from_request=*/false);
+  }
+  text.append(start.text, /*is_from_request=*/true);
+  return ThinkBlock::kClosed;
+}
+
 void set_reply_rules(const Conversation& conversation, const std::shared_ptr<const ToolSet>& tools,
-                     const TemplateTraits& traits, Prompt& prompt) {
+                     const TemplateTraits& traits, bool continues, Prompt& prompt) {
   const bool has_tools = !tools->tools().empty();
   const bool has_format = conversation.output_format.kind != OutputFormat::Kind::kText;
   prompt.thinks = prompt.think_block == ThinkBlock::kOpen ||
@@ -146,7 +207,8 @@ void set_reply_rules(const Conversation& conversation, const std::shared_ptr<con
                   .allows_parallel_calls = conversation.allows_parallel_calls,
                   .rescues_calls = prompt.grammar.empty(),
                   .has_format = has_format,
-                  .format_newlines = prompt.thinks ? kAfterThinking.size() : 0};
+                  .format_newlines = prompt.thinks ? kAfterThinking.size() : 0,
+                  .continues = continues};
 }
 
 // Some agents wrap results themselves and send them as the user's, which Qwen's templates allow for.
@@ -224,6 +286,7 @@ Prompt ChatTemplate::render(const Conversation& conversation) const {
   const auto tools = std::make_shared<const ToolSet>(definitions);
   variables.set("tools", definitions.empty() ? jinja::None() : Value::list(std::move(definitions)));
   std::vector<Message> messages = normalize(conversation.messages, parts_->traits);
+  Message start = take_start_of_reply(conversation, messages);
   MarkedText text;
   try {
     text = parts_->render(messages, variables);
@@ -234,12 +297,16 @@ Prompt ChatTemplate::render(const Conversation& conversation) const {
     messages.insert(messages.begin() + (has_system ? 1 : 0), Message{Role::kUser});
     text = parts_->render(messages, variables);
   }
-  Prompt prompt{.tokens = parts_->tokenizer.encode(text, &parts_->token_cache),
-                .think_block = find_think_block(text)};
+  const std::vector<const Attachment*> attachments = list_attachments(messages);
+  text = spell_out_videos(std::move(text), attachments);
+  const size_t size_before_reply = text.size();
+  Prompt prompt{.think_block = append_start_of_reply(std::move(start), parts_->traits, text)};
+  prompt.tokens = parts_->tokenizer.encode(text, &parts_->token_cache);
   if (prompt.tokens.empty())
     throw InvalidRequest("the chat template makes an empty prompt of this conversation");
   prompt.boundaries = find_boundaries(text, prompt.tokens, parts_->tokenizer);
-  set_reply_rules(conversation, tools, parts_->traits, prompt);
+  expand_pads(prompt, attachments, parts_->tokenizer);
+  set_reply_rules(conversation, tools, parts_->traits, /*continues=*/text.size() > size_before_reply, prompt);
   return prompt;
 }
 

@@ -16,6 +16,7 @@ namespace qwick {
 struct Prompt {
   std::vector<TokenId> tokens;
   std::vector<PromptBoundary> boundaries;
+  std::vector<MediaSpan> media;
   ThinkBlock think_block = ThinkBlock::kUnopened;
   bool thinks = false;      // the block is open, or the model will open it
   bool is_precise = false;  // there are tools, or the content has a format
@@ -37,7 +38,8 @@ class ChatTemplate {
   // that has no template.
   static std::optional<ChatTemplate> load(const std::filesystem::path& model, const Tokenizer& tokenizer);
 
-  // Throws InvalidRequest if the conversation is malformed or the template refuses it.
+  // Its attachments must have been opened. Throws InvalidRequest if the conversation is malformed or the
+  // template refuses it.
   Prompt render(const Conversation& conversation) const;
 
   TemplateFamily family() const;

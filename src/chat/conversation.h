@@ -6,6 +6,8 @@
 #include <string>
 #include <vector>
 
+#include "chat/attachment.h"
+
 namespace qwick {
 
 enum class Role { kSystem, kDeveloper, kUser, kAssistant, kTool };
@@ -26,6 +28,8 @@ struct Message {
   std::vector<ToolCall> tool_calls;
 
   std::string tool_call_id;  // for a tool's result: the call that it answers
+
+  std::vector<Attachment> attachments;  // in the order of their places in the text
 };
 
 enum class ToolChoice { kAuto, kNone, kRequired, kNamed };
@@ -60,6 +64,7 @@ struct Conversation {
   std::string default_template_kwargs;  // the server's
 
   bool add_generation_prompt = true;
+  bool continues_reply = false;  // the last message is the start of the reply, and the model goes on from it
 };
 
 }  // namespace qwick

@@ -41,6 +41,8 @@ std::vector<Message> place_instructions(const std::vector<Message>& messages, co
       result.push_back(message);
       if (reminders.empty()) continue;
       append_paragraph(reminders, message.text);
+      for (Attachment& attachment : result.back().attachments)
+        attachment.offset += reminders.size() - message.text.size();
       result.back().text = std::exchange(reminders, {});
     } else if (result.empty() || result.back().role == Role::kSystem) {
       const std::string_view text = drop_billing_header(message.text);

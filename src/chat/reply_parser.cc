@@ -10,12 +10,12 @@ namespace {
 
 using Kind = ReplyEvent::Kind;
 
+constexpr size_t kAllNewlines = std::string::npos;
+
 // Takes the leading newlines and the trailing whitespace off text that comes in parts.
 class Trimmer {
  public:
-  Trimmer() = default;
-  // One that takes only so many newlines, and keeps the end.
-  explicit Trimmer(size_t max_newlines) : newlines_left_(max_newlines), keeps_end_(true) {}
+  Trimmer(size_t max_newlines, bool keeps_end) : newlines_left_(max_newlines), keeps_end_(keeps_end) {}
 
   std::string push(std::string_view text) {
     newlines_left_ -= take(text, std::min(text.find_first_not_of('\n'), newlines_left_)).size();
@@ -41,8 +41,8 @@ class Trimmer {
   std::string finish() { return keeps_end_ && !blanks_before_call_ ? std::exchange(blanks_, {}) : ""; }
 
  private:
-  size_t newlines_left_ = std::string::npos;
-  bool keeps_end_ = false;
+  size_t newlines_left_;
+  bool keeps_end_;
   bool has_text_ = false;
   std::string blanks_;                        // these go out only if text follows
   std::optional<size_t> blanks_before_call_;  // set if no text has followed the last call
@@ -58,7 +58,11 @@ class ReplyParser::State {
         allows_parallel_calls_(rules.allows_parallel_calls),
         reasoning_scanner_(rules.rescues_calls ? rules : ReplyRules(), /*stops_at_text=*/false),
         content_scanner_(rules, /*stops_at_text=*/rules.has_format),
-        content_(rules.has_format ? Trimmer(rules.format_newlines) : Trimmer()) {}
+        reasoning_(rules.continues ? 0 : kAllNewlines, /*keeps_end=*/false),
+        content_(rules.has_format                   ? rules.format_newlines
+                 : rules.continues && !is_reasoning ? 0
+                                                    : kAllNewlines,
+                 /*keeps_end=*/rules.has_format) {}
 
   std::vector<ReplyEvent> push(std::string_view text) {
     if (is_complete) return {};

@@ -31,6 +31,7 @@ struct ReplyRules {
   bool rescues_calls = true;   // calls that end the thinking count; not so under a grammar, which they escape
   bool has_format = false;     // content is passed on exactly, and calls come only in place of it
   size_t format_newlines = 0;  // how many newlines the grammar puts before such content
+  bool continues = false;      // the prompt holds the start of the reply, so leading newlines stay
 };
 
 // Sorts generated text into reasoning, content and tool calls as it arrives, in linear time. Reasoning and

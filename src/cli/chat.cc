@@ -5,6 +5,7 @@
 #include <atomic>
 #include <csignal>
 #include <deque>
+#include <filesystem>
 #include <iostream>
 
 #include "cli/loaded_model.h"
@@ -15,9 +16,11 @@ namespace {
 
 using Clock = std::chrono::steady_clock;
 
+constexpr size_t kMaxLabelBytes = 200;
 constexpr std::string_view kFence = R"(""")";
 constexpr std::string_view kHelp =
     R"(Ctrl-C stops a reply, /clear starts afresh, and /exit or Ctrl-D leaves. Put """ above and below a message of several lines.)";
+constexpr std::string_view kMediaHelp = "/image and /video, with a path or a URL, add to your next message.";
 
 // While one exists, the first Ctrl-C is noted instead of ending the program.
 class InterruptCatcher {
@@ -82,6 +85,23 @@ std::string read_fenced_lines() {
   return text;
 }
 
+// A terminal quotes or escapes the path of a file that is dropped on it.
+std::string read_reference(std::string_view typed) {
+  typed.remove_prefix(std::min(typed.find_first_not_of(' '), typed.size()));
+  typed = typed.substr(0, typed.find_last_not_of(' ') + 1);
+  if (typed.empty()) throw InvalidRequest("{}", kMediaHelp);
+  const bool is_quoted =
+      typed.size() > 2 && typed.front() == typed.back() && (typed.front() == '\'' || typed.front() == '"');
+  if (is_quoted) typed = typed.substr(1, typed.size() - 2);
+  std::string path;
+  for (size_t i = 0; i < typed.size(); ++i)
+    path += typed[!is_quoted && typed[i] == '\\' && i + 1 < typed.size() ? ++i : i];
+  if (path.starts_with("data:") || path.find("://") != std::string::npos) return path;
+  if (const char* home = std::getenv("HOME"); home != nullptr && path.starts_with("~/"))
+    path.replace(0, 1, home);
+  return std::filesystem::absolute(path);
+}
+
 class Chat {
  public:
   Chat(const ServedModel& model, const ChatOptions& options, bool is_interactive)
@@ -93,14 +113,27 @@ class Chat {
 
   void clear() {
     conversation_.messages.clear();
+    attachments_.clear();
     if (!options_.system_prompt.empty())
       conversation_.messages.push_back({Role::kSystem, options_.system_prompt});
+  }
+
+  // Opens the file at once, so that a wrong name is reported before the question is typed.
+  void attach(Medium medium, std::string_view typed) {
+    Conversation alone{.messages = {{Role::kUser}}};
+    std::vector<Attachment>& opened = alone.messages.front().attachments;
+    const std::string reference = read_reference(typed);
+    opened.push_back(
+        {.medium = medium, .label = reference.substr(0, kMaxLabelBytes), .references = {reference}});
+    model_.attachments.open(alone);
+    attachments_.push_back(std::move(opened.front()));
   }
 
   // A message that is refused leaves the conversation as it was.
   void answer(std::string text) {
     Conversation extended = conversation_;
-    extended.messages.push_back({Role::kUser, std::move(text)});
+    extended.messages.push_back({.text = std::move(text), .attachments = std::exchange(attachments_, {})});
+    model_.attachments.open(extended);
     extended.messages.push_back(generate(model_.render(extended)));
     conversation_ = std::move(extended);
   }
@@ -145,6 +178,7 @@ class Chat {
 
   void report(const Output& last, int num_tokens, double seconds) const {
     if (last.finish == Finish::kError) throw Error("{}", last.detail);
+    if (last.finish == Finish::kBadMedia) throw InvalidRequest("{}", last.detail);
     if (last.finish == Finish::kCancelled) ReplyPrinter::print_note("(stopped)");
     if (last.finish == Finish::kLength) ReplyPrinter::print_note("(cut off at the length limit)");
     if (is_interactive_ && num_tokens > 1) {
@@ -157,6 +191,7 @@ class Chat {
   const ChatOptions& options_;
   const bool is_interactive_;
   Conversation conversation_;
+  std::vector<Attachment> attachments_;  // for the next message
 };
 
 }  // namespace
@@ -167,7 +202,11 @@ void chat(const ChatOptions& options) {
   const LoadedModel model(options.model);
   const bool is_interactive = isatty(STDIN_FILENO) != 0;
   Chat session(model.served(), options, is_interactive);
-  if (is_interactive) ReplyPrinter::print_note(kHelp);
+  const auto show_help = [&] {
+    ReplyPrinter::print_note(kHelp);
+    if (model.can_see()) ReplyPrinter::print_note(kMediaHelp);
+  };
+  if (is_interactive) show_help();
   if (is_interactive && model.is_tiny()) {
     ReplyPrinter::print_note(
         R"(The tiny model knows "What is 12 + 30?", "Count from 1 to 20." and "Tell me a story.")");
@@ -181,10 +220,16 @@ void chat(const ChatOptions& options) {
       if (line == "/clear") {
         session.clear();
       } else if (line == "/help") {
-        ReplyPrinter::print_note(kHelp);
+        show_help();
+      } else if (const std::string word = line.substr(0, line.find(' '));
+                 word == "/image" || word == "/video") {
+        session.attach(word == "/image" ? Medium::kImage : Medium::kVideo, line.substr(word.size()));
       } else if (const std::string text = line == kFence ? read_fenced_lines() : line; !text.empty()) {
         session.answer(text);
       }
+    } catch (const BadAttachment& error) {
+      if (!is_interactive) throw;
+      ReplyPrinter::print_note(error.what());
     } catch (const InvalidRequest& error) {
       if (!is_interactive) throw;
       ReplyPrinter::print_note(fmt::format("{} (/clear starts afresh)", error.what()));

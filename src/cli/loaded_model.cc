@@ -7,6 +7,7 @@
 #include "base/progress_bar.h"
 #include "chat/generation_defaults.h"
 #include "checkpoint/find_model.h"
+#include "cli/media_flags.h"
 #include "server/openai_request.h"
 
 namespace qwick {
@@ -48,6 +49,15 @@ Sampling read_checkpoint_sampling(const std::filesystem::path& folder) {
   return sampling;
 }
 
+// Empty if the flags leave a use for it.
+std::string why_tower_is_unwanted(const ModelOptions& options) {
+  if (options.engine.language_model_only) return "qwick was started with --language-model-only";
+  if (options.skips_tokenizer) return "qwick was started with --skip-tokenizer-init";
+  const bool allows_none =
+      options.attachments.images.max_count == 0 && options.attachments.videos.max_count == 0;
+  return allows_none ? "--limit-mm-per-prompt allows none" : "";
+}
+
 }  // namespace
 
 // The device comes first, so that a GPU that cannot be used is reported before a long download.
@@ -76,8 +86,10 @@ LoadedModel::LoadedModel(const ModelOptions& options)
     bar.reset();
     return vocabulary.get();
   };
-  engine_ = std::make_unique<Engine>(*backend_, config, checkpoint_.tensors(), get_vocabulary, options.engine,
-                                     on_progress);
+  EngineOptions engine_options = options.engine;
+  engine_options.language_model_only = !why_tower_is_unwanted(options).empty();
+  engine_ = std::make_unique<Engine>(*backend_, config, checkpoint_.tensors(), get_vocabulary, engine_options,
+                                     on_progress, checkpoint_.vision());
 
   served_.names = options.served_names.empty() ? std::vector{name_} : options.served_names;
   served_.engine = engine_.get();
@@ -86,7 +98,16 @@ LoadedModel::LoadedModel(const ModelOptions& options)
   served_.chat_template = chat_template_ ? &*chat_template_ : nullptr;
   served_.default_template_kwargs = options.default_template_kwargs;
   served_.thinking_budget = options.thinking_budget;
+  choose_attachments(options);
   choose_sampling(options.sampling_overrides);
+}
+
+void LoadedModel::choose_attachments(const ModelOptions& options) {
+  const VisionModel* vision = checkpoint_.vision();
+  served_.attachments =
+      can_see() ? make_opener(options.attachments, vision->config, engine_->plan().max_picture_tokens)
+                : AttachmentOpener(vision == nullptr ? checkpoint_.why_no_vision()
+                                                     : why_tower_is_unwanted(options));
 }
 
 void LoadedModel::choose_sampling(const std::string& overrides) {

@@ -20,10 +20,12 @@ class LoadedModel {
   Backend& backend() { return *backend_; }
   Engine& engine() { return *engine_; }
   const ServedModel& served() const { return served_; }
+  bool can_see() const { return engine_->plan().max_picture_tokens > 0; }
   bool is_tiny() const { return name_ == kTinyModel; }
 
  private:
   Vocabulary load_vocabulary();
+  void choose_attachments(const ModelOptions& options);
   void choose_sampling(const std::string& overrides);
 
   std::unique_ptr<Backend> backend_;

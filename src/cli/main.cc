@@ -10,6 +10,7 @@
 
 #include "cli/bench.h"
 #include "cli/chat.h"
+#include "cli/media_flags.h"
 #include "cli/serve.h"
 #include "cli/speculative_config.h"
 #include "server/api_error.h"
@@ -22,6 +23,7 @@ constexpr int kFailureStatus = 1;
 constexpr int kUsageStatus = 2;
 
 CLI::Validator positive() { return CLI::Range(1, std::numeric_limits<int>::max()).description(""); }
+CLI::Validator not_negative() { return CLI::Range(0, std::numeric_limits<int>::max()).description(""); }
 
 template <typename Value>
 CLI::Option* add_choice(CLI::App& command, const std::string& flag, Value& value,
@@ -45,7 +47,7 @@ std::string unquoted(const std::string& piece) {
 }
 
 // `check` throws an ApiError for a bad member.
-std::function<std::string(const std::string&)> json_object(void (*check)(const Field&)) {
+std::function<std::string(const std::string&)> json_object(const std::function<void(const Field&)>& check) {
   return [check](const std::string& text) -> std::string {
     std::optional<Field> object;
     try {
@@ -87,7 +89,36 @@ void add_reply_options(CLI::App& command, ModelOptions& options) {
   command
       .add_option("--reasoning-budget", options.thinking_budget,
                   "The most tokens of thinking, for requests that set no budget")
-      ->check(CLI::Range(0, std::numeric_limits<int>::max()).description(""));
+      ->check(not_negative());
+}
+
+void add_media_options(CLI::App& command, AttachmentRules& rules) {
+  const auto add_json = [&](const std::string& flag, void (*read)(const Field&, AttachmentRules&),
+                            const std::string& description) {
+    command
+        .add_option_function<std::string>(
+            flag, [&rules, read](const std::string& text) { read(Field::parse(text), rules); }, description)
+        ->check(json_object([read](const Field& object) {
+          AttachmentRules unused;
+          read(object, unused);
+        }));
+  };
+  add_json("--limit-mm-per-prompt", read_media_counts,
+           R"(The most pictures and videos in a conversation, such as {"image": 8, "video": 0})");
+  // vLLM's way to give one member of a JSON flag.
+  command.add_option("--limit-mm-per-prompt.image", rules.images.max_count)->check(not_negative())->group("");
+  command.add_option("--limit-mm-per-prompt.video", rules.videos.max_count)->check(not_negative())->group("");
+  add_json("--mm-processor-kwargs", read_processor_kwargs,
+           "JSON with min_pixels, max_pixels, fps or num_frames, for requests that do not set them");
+  add_json("--media-io-kwargs", read_media_io_kwargs, R"(The same for video, such as {"video": {"fps": 1}})");
+  add_list(command, "--allowed-media-domains", rules.access.allowed_domains,
+           "The only hosts that URLs may name, public or not (default: any public one)")
+      ->delimiter(',')
+      ->transform(unquoted);
+  command
+      .add_option("--allowed-local-media-path", rules.access.allowed_folder,
+                  "A folder whose pictures and videos may be named by their paths")
+      ->check(CLI::Validator(CLI::ExistingDirectory).description(""));
 }
 
 void add_serve_command(CLI::App& app) {
@@ -110,6 +141,7 @@ void add_serve_command(CLI::App& app) {
       ->delimiter(',')
       ->transform(unquoted);
   add_reply_options(command, options->model);
+  add_media_options(command, options->model.attachments);
   add_model_options(command, options->model);
   command.callback([options] { serve(*options); });
 }
@@ -126,6 +158,8 @@ void add_chat_command(CLI::App& app) {
   command.add_option("--max-tokens", options->max_tokens, "The longest reply")->check(positive());
   command.add_option("--seed", options->seed, "Makes replies repeatable");
   add_reply_options(command, options->model);
+  options->model.attachments.access.allowed_folder = "/";  // it is the user who names the files
+  add_media_options(command, options->model.attachments);
   add_model_options(command, options->model);
   command.callback([options] { chat(*options); });
 }
@@ -235,6 +269,12 @@ void add_model_options(CLI::App& command, ModelOptions& options) {
       .add_option("--prefix-cache-bytes", engine.prefix_cache_bytes,
                   "Host memory for the prefix cache, such as 8G (default: up to a quarter of what is free)")
       ->transform(CLI::AsSizeValue(false).description(""));
+  command.add_flag("--language-model-only", engine.language_model_only,
+                   "Load no vision tower, and take text alone");
+  command
+      .add_option("--max-picture-tokens", engine.max_picture_tokens,
+                  "Scale larger pictures down to this (default: 1024 on a CPU, else the model's maximum)")
+      ->check(positive());
   CLI::Option* config = command.add_option_function<std::string>(
       "--speculative-config",
       [&engine](const std::string& text) { engine.speculation = parse_speculative_config(text); },

@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "backend/device.h"
+#include "chat/attachment_opener.h"
 #include "checkpoint/checkpoint.h"
 #include "engine/memory_plan.h"
 
@@ -28,6 +29,7 @@ struct ModelOptions {
   std::string sampling_overrides;
   std::string default_template_kwargs;
   std::optional<int> thinking_budget;
+  AttachmentRules attachments;
   DeviceOptions device;
   EngineOptions engine;
 };

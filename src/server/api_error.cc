@@ -1,6 +1,6 @@
 #include "server/api_error.h"
 
-#include "base/error.h"
+#include "chat/attachment.h"
 #include "server/json_writer.h"
 
 namespace qwick {
@@ -26,6 +26,8 @@ ApiError ApiError::from_current_exception() {
     throw;
   } catch (const ApiError& error) {
     return error;
+  } catch (const BadAttachment& error) {
+    return {400, error.what(), error.label()};
   } catch (const InvalidRequest& error) {
     return {400, error.what()};
   } catch (const std::exception& error) {

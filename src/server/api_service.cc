@@ -5,8 +5,11 @@
 #include <algorithm>
 #include <array>
 
+#include "server/chat_request.h"
+#include "server/content_fields.h"
 #include "server/json_writer.h"
-#include "server/routes.h"
+#include "server/messages_request.h"
+#include "server/responses_request.h"
 
 namespace qwick {
 namespace {
@@ -33,23 +36,34 @@ HttpResponse preflight_response(const HttpRequest& request) {
 
 }  // namespace
 
-// A POST route has one of the two functions, and a GET route neither.
+// A POST route has one of the last two functions, and a GET route neither.
 struct ApiService::Route {
   std::string_view path;
-  ApiJob (*prepare)(const Field&, const ServedModel&) = nullptr;
-  std::string (*answer)(const Field&, const ServedModel&) = nullptr;
+  Conversation (*read)(const Field&) = nullptr;
+  ApiJob (*prepare)(Post&&, const ServedModel&) = nullptr;
+  std::string (*answer)(Post&&, const ServedModel&) = nullptr;
 
   bool is_post() const { return prepare != nullptr || answer != nullptr; }
 };
 
+// A POST on its way to the engine.
+struct ApiService::Call {
+  const Route& route;
+  std::shared_ptr<HttpReply> reply;
+  std::stop_source abandoned;
+  Generation::Clock::time_point arrival = Generation::Clock::now();
+};
+
 const ApiService::Route& ApiService::find_route(const HttpRequest& request) {
   static constexpr std::array kRoutes = {
-      Route{.path = "/v1/chat/completions", .prepare = prepare_chat_completion},
+      Route{.path = "/v1/chat/completions", .read = read_conversation, .prepare = prepare_chat_completion},
       Route{.path = "/v1/completions", .prepare = prepare_completion},
-      Route{.path = "/v1/responses", .prepare = prepare_response},
-      Route{.path = kMessagesPath, .prepare = prepare_message},
-      Route{.path = "/v1/messages/count_tokens", .answer = count_message_tokens},
-      Route{.path = "/tokenize", .answer = tokenize},
+      Route{.path = "/v1/responses", .read = read_responses_conversation, .prepare = prepare_response},
+      Route{.path = kMessagesPath, .read = read_messages_conversation, .prepare = prepare_message},
+      Route{.path = "/v1/messages/count_tokens",
+            .read = read_messages_conversation,
+            .answer = count_message_tokens},
+      Route{.path = "/tokenize", .read = read_conversation_if_any, .answer = tokenize},
       Route{.path = "/detokenize", .answer = detokenize},
       Route{.path = kModelsPath},
       Route{.path = kHealthPath},
@@ -99,34 +113,56 @@ void ApiService::handle(HttpRequest request, std::shared_ptr<HttpReply> reply) {
   if (request.method == "OPTIONS") return reply->send(preflight_response(request));
   const Route& route = find_route(request);
   if (!route.is_post()) return reply->send(answer_get(request.path));
-  server_.post_to_worker([this, &route, body = std::move(request.body), reply = std::move(reply),
-                          arrival = Generation::Clock::now()] { answer_post(route, body, reply, arrival); });
+  const Call call{route, std::move(reply)};
+  call.reply->on_hang_up([abandoned = call.abandoned]() mutable { abandoned.request_stop(); });
+  server_.post_to_worker([this, call, body = std::move(request.body)] { read_post(call, body); });
 }
 
 // On a worker.
-void ApiService::answer_post(const Route& route, const std::string& body,
-                             const std::shared_ptr<HttpReply>& reply, Generation::Clock::time_point arrival) {
-  try {
-    const Field fields = Field::parse(body);
-    if (route.answer != nullptr) {
-      return server_.post_to_loop(
-          [&route, reply, response = HttpResponse{.body = route.answer(fields, model_)}] {
-            reply->send(response);
-            spdlog::info("{} done", route.path);
-          });
-    }
-    auto generation = std::make_shared<Generation>(route.prepare(fields, model_), *model_.engine, server_,
-                                                   reply, route.path, arrival);
-    server_.post_to_loop([this, &route, generation, reply] {
-      if (!reply->is_open()) return spdlog::info("{} cancelled by the client", route.path);
-      generations_.insert(generation);
-      generation->start([this, weak = std::weak_ptr(generation)] { generations_.erase(weak.lock()); });
-    });
-  } catch (const std::exception&) {
-    server_.post_to_loop([&route, reply, error = ApiError::from_current_exception()] {
-      refuse(route.path, error_shape_of(route.path), error, *reply);
-    });
+void ApiService::read_post(const Call& call, const std::string& body) try {
+  Post post{Field::parse(body)};
+  if (call.route.read != nullptr) {
+    post.conversation = call.route.read(post.body);
+    apply_media_kwargs(post.body, post.conversation);
   }
+  if (!model_.attachments.may_wait(post.conversation)) return answer_post(call, std::move(post));
+  server_.post_to_waiter(
+      [this, call, post = std::move(post)]() mutable { answer_post(call, std::move(post)); });
+} catch (const std::exception&) {
+  refuse_post(call);
+}
+
+// On a worker or a waiter.
+void ApiService::answer_post(const Call& call, Post&& post) try {
+  const std::stop_callback follow(stopping_.get_token(),
+                                  [abandoned = call.abandoned]() mutable { abandoned.request_stop(); });
+  model_.attachments.open(post.conversation, call.abandoned.get_token());
+  const Route& route = call.route;
+  if (route.answer != nullptr) {
+    return server_.post_to_loop(
+        [call, response = HttpResponse{.body = route.answer(std::move(post), model_)}] {
+          call.reply->send(response);
+          spdlog::info("{} done", call.route.path);
+        });
+  }
+  auto generation = std::make_shared<Generation>(route.prepare(std::move(post), model_), *model_.engine,
+                                                 server_, call.reply, route.path, call.arrival);
+  server_.post_to_loop([this, call, generation] {
+    if (!call.reply->is_open()) return spdlog::info("{} cancelled by the client", call.route.path);
+    generations_.insert(generation);
+    generation->start([this, weak = std::weak_ptr(generation)] { generations_.erase(weak.lock()); });
+  });
+} catch (const std::exception&) {
+  refuse_post(call);
+}
+
+// In a catch block.
+void ApiService::refuse_post(const Call& call) {
+  server_.post_to_loop([call, error = ApiError::from_current_exception()] {
+    const std::string_view path = call.route.path;
+    if (!call.reply->is_open()) return spdlog::info("{} cancelled by the client", path);
+    refuse(path, error_shape_of(path), error, *call.reply);
+  });
 }
 
 HttpResponse ApiService::answer_get(std::string_view path) const {
@@ -159,6 +195,7 @@ void ApiService::tick() {
 }
 
 void ApiService::finish_all() {
+  stopping_.request_stop();
   const std::optional<std::string> failure = model_.engine->failure();
   const ApiError error = failure ? ApiError(500, *failure) : ApiError(503, "the server is shutting down");
   for (const auto& generation : generations_) generation->fail(error);

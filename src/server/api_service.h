@@ -2,12 +2,13 @@
 
 #include <ctime>
 #include <memory>
+#include <stop_token>
 #include <unordered_set>
 
 #include "server/access.h"
 #include "server/generation.h"
 #include "server/http.h"
-#include "server/served_model.h"
+#include "server/routes.h"
 
 namespace qwick {
 
@@ -25,10 +26,12 @@ class ApiService final : public HttpService {
 
  private:
   struct Route;
+  struct Call;
 
   static const Route& find_route(const HttpRequest& request);
-  void answer_post(const Route& route, const std::string& body, const std::shared_ptr<HttpReply>& reply,
-                   Generation::Clock::time_point arrival);
+  void read_post(const Call& call, const std::string& body);
+  void answer_post(const Call& call, Post&& post);
+  void refuse_post(const Call& call);
   HttpResponse answer_get(std::string_view path) const;
 
   HttpServer& server_;
@@ -36,6 +39,7 @@ class ApiService final : public HttpService {
   const AccessRules access_;
   const std::time_t start_time_ = std::time(nullptr);
   std::unordered_set<std::shared_ptr<Generation>> generations_;
+  std::stop_source stopping_;
 };
 
 }  // namespace qwick

@@ -1,7 +1,6 @@
 // POST /v1/chat/completions.
 
 #include "server/chat_job.h"
-#include "server/chat_request.h"
 #include "server/openai_format.h"
 #include "server/routes.h"
 #include "server/unique_id.h"
@@ -143,11 +142,12 @@ void reject_unsupported_output(const Field& body) {
 
 }  // namespace
 
-ApiJob prepare_chat_completion(const Field& body, const ServedModel& model) {
+ApiJob prepare_chat_completion(Post&& post, const ServedModel& model) {
+  const Field& body = post.body;
   reject_unsupported_output(body);
   const ReplyOptions options = read_reply_options(body);
   const std::string_view limit = body["max_completion_tokens"] ? "max_completion_tokens" : "max_tokens";
-  ChatJob chat = prepare_chat(read_conversation(body), body, {.max_tokens = limit}, model);
+  ChatJob chat = prepare_chat(std::move(post.conversation), body, {.max_tokens = limit}, model);
 
   Request& request = chat.job.requests.front();
   const int num_top_logprobs = read_num_top_logprobs(body["top_logprobs"]).value_or(0);

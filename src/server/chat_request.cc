@@ -1,5 +1,6 @@
 #include "server/chat_request.h"
 
+#include "server/content_fields.h"
 #include "server/conversation_fields.h"
 #include "server/openai_request.h"
 
@@ -16,21 +17,21 @@ ToolCall read_tool_call(const Field& call) {
 // Proxies for Claude Code pass its billing header on as the first part of the system message.
 bool has_billing_part(const Field& content) {
   return content.is_array() && content.size() > 1 &&
-         read_part(content.at(0)).starts_with("x-anthropic-billing-header:");
+         is_text_starting(content.at(0), "x-anthropic-billing-header:");
 }
 
 Message read_reply(const Field& field) {
   Message reply{Role::kAssistant};
   const Field content = field["content"];
-  if (!content.is_array()) reply.text = read_content(content);
+  if (!content.is_array()) add_content(content, Joint::kParts, reply);
   for (size_t i = 0; content.is_array() && i < content.size(); ++i) {
     // Clients that serve several vendors keep reasoning among the parts.
     const Field part = content.at(i);
     const std::string type = part.member_if_object("type").string_or("");
     if (type == "thinking" || type == "reasoning") {
-      reply.reasoning += read_content(part[type] ? part[type] : part["text"]);
+      reply.reasoning += read_message(reply.role, part[type] ? part[type] : part["text"], Joint::kParts).text;
     } else if (type != "redacted_thinking") {
-      reply.text += read_part(part);
+      add_part(part, Joint::kParts, reply);
     }
   }
   for (const Field& reasoning : {field["reasoning"], field["reasoning_content"]}) {
@@ -41,15 +42,14 @@ Message read_reply(const Field& field) {
   return reply;
 }
 
-void add_message(const Field& field, bool is_newest_question, Conversation& conversation) {
+void add_message(const Field& field, Conversation& conversation) {
   reject_unsupported(field, {"function_call", "audio", "images"});
   const Role role = read_role(field["role"]);
   const Field content = field["content"];
   if (role == Role::kSystem && has_billing_part(content))
     return add_instructions(role, content, conversation);
   if (role == Role::kAssistant) return conversation.messages.push_back(read_reply(field));
-  Message& message =
-      conversation.messages.emplace_back(Message{role, read_content(content, is_newest_question)});
+  Message& message = conversation.messages.emplace_back(read_message(role, content, Joint::kParts));
   if (role == Role::kTool) message.tool_call_id = field["tool_call_id"].string_or("");
 }
 
@@ -68,9 +68,8 @@ Conversation read_conversation(const Field& body) {
   Conversation conversation = read_settings(body, body["response_format"]);
   conversation.add_generation_prompt = body["add_generation_prompt"].boolean_or(true);
   const Field messages = body["messages"];
-  const size_t newest_question = find_newest_question(messages);
-  for (size_t i = 0; i < messages.size(); ++i)
-    add_message(messages.at(i), i == newest_question, conversation);
+  check_messages(messages);
+  for (size_t i = 0; i < messages.size(); ++i) add_message(messages.at(i), conversation);
 
   const Field tools = body["tools"];
   for (size_t i = 0; i < tools.size(); ++i) conversation.tools.push_back(read_tool(tools.at(i)));

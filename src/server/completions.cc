@@ -128,7 +128,8 @@ void check_batch_size(const Field& body, const Request& request, size_t num_prom
 
 }  // namespace
 
-ApiJob prepare_completion(const Field& body, const ServedModel& model) {
+ApiJob prepare_completion(Post&& post, const ServedModel& model) {
+  const Field& body = post.body;
   reject_unsupported(body, {"suffix", "prompt_embeds"});
   const ReplyOptions options = read_reply_options(body);
   const bool echoes = body["echo"].boolean_or(false);

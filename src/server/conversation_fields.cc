@@ -54,28 +54,10 @@ OutputFormat read_vllm_format(Kind kind, const Field& field) {
   return format;
 }
 
-// What a part that is not text holds, by any API's name for it; nothing for an unknown type.
-std::string_view medium_of(std::string_view type) {
-  for (const std::string_view medium : {"image", "video", "audio", "file", "document"}) {
-    if (type.find(medium) != std::string_view::npos) return medium;
-  }
-  return {};
-}
-
-// The text of a document or a search result, below what its block says about it.
-std::string describe_source(const Field& block, std::string_view body) {
-  std::string text;
-  for (const Field& field : {block["title"], block["source"], block["context"]}) {
-    if (field.is_string()) append_block(text, field.string());
-  }
-  append_block(text, body);
-  return text;
-}
-
 }  // namespace
 
 Conversation read_settings(const Field& body, const Field& format) {
-  reject_unsupported(body, {"chat_template", "continue_final_message", "documents"});
+  reject_unsupported(body, {"chat_template", "documents"});
   Conversation conversation;
   conversation.allows_parallel_calls = body["parallel_tool_calls"].boolean_or(true);
   conversation.output_format = read_output_format(body, format);
@@ -83,6 +65,7 @@ Conversation read_settings(const Field& body, const Field& format) {
     if (!kwargs.is_object()) kwargs.reject_type("an object");
     conversation.template_kwargs = kwargs.json_text();
   }
+  conversation.continues_reply = body["continue_final_message"].boolean_or(false);
   conversation.thinks = read_thinking_switch(body);
   conversation.reasoning_effort = read_effort(body);
   return conversation;
@@ -125,63 +108,12 @@ Role read_role(const Field& field) {
   field.reject(fmt::format("must be system, developer, user, assistant or tool, but is '{:.40}'", role));
 }
 
-size_t find_newest_question(const Field& messages) {
+void check_messages(const Field& messages) {
   if (!messages.is_array()) messages.reject_type("an array");
   if (messages.size() == 0) messages.reject("must hold at least one message");
-  size_t newest = messages.size();
   for (size_t i = 0; i < messages.size(); ++i) {
-    const Field message = messages.at(i);
-    if (!message.is_object()) message.reject_type("an object");
-    if (message["role"].string_or("") == "user") newest = i;
+    if (!messages.at(i).is_object()) messages.at(i).reject_type("an object");
   }
-  return newest;
-}
-
-std::string read_part(const Field& part, bool is_newest_question) {
-  if (part.is_string()) return part.string();
-  if (!part.is_object()) part.reject_type("an object");
-  const std::string type = part["type"].string();
-  if (type == "refusal") return part["refusal"].string();
-  if (type == "text" || type.ends_with("_text")) return part["text"].string();
-  if (type == "search_result") return describe_source(part, read_blocks(part["content"]));
-  if (const Field source = part["source"]; type == "document") {
-    if (source["type"].string_or("") == "text") return describe_source(part, source["data"].string());
-    if (source["content"]) return describe_source(part, read_blocks(source["content"], is_newest_question));
-  }
-  const std::string_view medium = medium_of(type);
-  if (is_newest_question || medium.empty()) {
-    part.reject(fmt::format(
-        "is of type '{:.40}', but only text is supported: no pictures, video, audio or files", type));
-  }
-  return fmt::format("[{} omitted]", medium);
-}
-
-std::string read_content(const Field& content, bool is_newest_question) {
-  if (content.is_string()) return content.string();
-  if (content && !content.is_array()) content.reject_type("a string or an array of parts");
-  std::string text;
-  for (size_t i = 0; i < content.size(); ++i) text += read_part(content.at(i), is_newest_question);
-  return text;
-}
-
-void append_block(std::string& text, std::string_view block) {
-  const auto is_blank = [](char byte) { return byte == ' ' || byte == '\n'; };
-  if (!text.empty() && !block.empty() && !is_blank(text.back()) && !is_blank(block.front())) text += '\n';
-  text += block;
-}
-
-std::string read_blocks(const Field& content, bool is_newest_question) {
-  if (!content.is_array()) return read_content(content);
-  std::string text;
-  for (size_t i = 0; i < content.size(); ++i)
-    append_block(text, read_part(content.at(i), is_newest_question));
-  return text;
-}
-
-void add_instructions(Role role, const Field& content, Conversation& conversation) {
-  if (!content.is_array()) return conversation.messages.push_back({role, read_content(content)});
-  for (size_t i = 0; i < content.size(); ++i)
-    conversation.messages.push_back({role, read_part(content.at(i))});
 }
 
 std::string read_arguments(const Field& arguments) {

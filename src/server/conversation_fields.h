@@ -19,21 +19,8 @@ OutputFormat read_output_format(const Field& body, const Field& format);
 
 Role read_role(const Field& field);
 
-// The index of the last element whose role is user, or else the size. Rejects anything but a non-empty array.
-size_t find_newest_question(const Field& messages);
-
-// Media are refused in the newest question. Elsewhere they become a note to the model, as a refusal would
-// repeat on every later turn.
-std::string read_part(const Field& part, bool is_newest_question = false);
-// A string, null, or parts, which are joined with nothing between them.
-std::string read_content(const Field& content, bool is_newest_question = false);
-
-// The blocks of Responses and Messages are texts of their own, such as the items that an MCP tool lists. A
-// newline keeps apart those that would run together.
-void append_block(std::string& text, std::string_view block);
-std::string read_blocks(const Field& content, bool is_newest_question = false);
-// Adds a message for each part, so that one that must not reach the prompt can be dropped.
-void add_instructions(Role role, const Field& content, Conversation& conversation);
+// Rejects anything but a non-empty array of objects.
+void check_messages(const Field& messages);
 
 // A past call's arguments, given as an object or as its text.
 std::string read_arguments(const Field& arguments);

@@ -25,7 +25,9 @@ Generation::Generation(ApiJob job, Engine& engine, HttpServer& server, std::shar
       num_choices_(job_.requests.front().num_choices),
       entries_per_token_(1 + job_.requests.front().num_top_logprobs.value_or(0)),
       is_quiet_(!job_.streams && !job_.format_may_stop),
+      num_media_(job_.requests.front().media.size()),
       reply_(std::move(reply)),
+      last_sent_(arrival),
       choices_(job_.requests.size() * num_choices_, ChoiceState::kWaiting),
       savings_(choices_.size()),
       num_open_choices_(choices_.size()) {}
@@ -52,19 +54,24 @@ void Generation::start(std::function<void()> on_done) {
     }
   } catch (const std::exception&) {
     error_ = ApiError::from_current_exception();
-    job_.streams = false;  // none has begun, so the status can still tell
+    return deliver();
   }
-  if (job_.streams) {
-    std::string events;
-    job_.format->begin(events);
-    send_events(events);
-  }
+  // A picture may yet prove to be damaged, and only until the stream begins can the status say so.
+  if (num_media_ == 0 || error_) begin_stream();
   if (error_) deliver();
+}
+
+void Generation::begin_stream() {
+  if (!job_.streams || reply_ == nullptr || std::exchange(has_begun_stream_, true)) return;
+  std::string events;
+  job_.format->begin(events);
+  send_events(events);
 }
 
 void Generation::keep_alive() {
   if (!job_.streams || reply_ == nullptr || is_on_worker_) return;
   if (Clock::now() - last_sent_ < kKeepAliveSilence) return;
+  begin_stream();
   std::string events;
   job_.format->keep_alive(events);
   send_events(events);
@@ -82,8 +89,8 @@ void Generation::fail(const ApiError& error) {
   outcome_ = fmt::format("failed with {}{}", error.status(),
                          error.status() >= 500 ? fmt::format(" ({})", error.what()) : "");
   const auto reply = std::exchange(reply_, nullptr);
-  job_.streams ? reply->end_events(job_.format->error_events(error))
-               : reply->send(error.response(error_shape_of(route_)));
+  has_begun_stream_ ? reply->end_events(job_.format->error_events(error))
+                    : reply->send(error.response(error_shape_of(route_)));
 }
 
 void Generation::cancel() {
@@ -109,6 +116,7 @@ void Generation::drain() {
     const std::lock_guard lock(mutex_);
     batch_.swap(inbox_);
   }
+  if (!batch_.empty() && batch_.front().finish != Finish::kBadMedia) begin_stream();
   if (!is_slow_to_translate()) {
     translate();
     return deliver();
@@ -143,6 +151,7 @@ void Generation::translate(Output& output) {
   const Finish finish = output.finish;
   if (choices_[choice] == ChoiceState::kComplete) return;
   if (finish == Finish::kError) throw ApiError(500, output.detail);
+  if (finish == Finish::kBadMedia) throw ApiError(400, output.detail);
   count(output);
   if (!job_.streams && usage_.completion_tokens * entries_per_token_ > kMaxListedTokens) {
     throw ApiError(400,
@@ -202,10 +211,12 @@ void Generation::log() {
                                  (usage_.completion_tokens - choices_.size()) / decoded);
     }
   }
+  const int num_encoded = std::ranges::max(savings_, {}, &Savings::encoded_media).encoded_media;
   const int64_t num_drafts = usage_.accepted_drafts + usage_.rejected_drafts;
   spdlog::info(
-      "{} {}: prompt {} tokens{}{}, output {} tokens{}{}", route_, outcome_, usage_.prompt_tokens,
+      "{} {}: prompt {} tokens{}{}{}, output {} tokens{}{}", route_, outcome_, usage_.prompt_tokens,
       prompt_speed, usage_.cached_tokens > 0 ? fmt::format(", {} cached", usage_.cached_tokens) : "",
+      num_media_ > 0 ? fmt::format(", {} of {} pictures encoded", num_encoded, num_media_) : "",
       usage_.completion_tokens, output_speed,
       num_drafts > 0 ? fmt::format(", {} of {} drafts accepted", usage_.accepted_drafts, num_drafts) : "");
 }

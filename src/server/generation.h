@@ -61,6 +61,7 @@ class Generation : public std::enable_shared_from_this<Generation> {
  private:
   enum class ChoiceState { kWaiting, kRunning, kComplete };
 
+  void begin_stream();
   void receive(Output output);
   void drain();
   bool is_slow_to_translate() const;
@@ -80,12 +81,14 @@ class Generation : public std::enable_shared_from_this<Generation> {
   const int num_choices_;  // of each request
   const size_t entries_per_token_;
   const bool is_quiet_;  // outputs may wait for more
+  const size_t num_media_;
   std::vector<RequestId> ids_;
 
   std::shared_ptr<HttpReply> reply_;  // null once the client needs nothing more
   std::function<void()> on_done_;
   std::string outcome_ = "done";
   Clock::time_point last_sent_;
+  bool has_begun_stream_ = false;
   bool is_on_worker_ = false;
 
   std::mutex mutex_;  // guards the four that the engine's thread uses

@@ -33,6 +33,7 @@ using Socket = asio::basic_stream_socket<Tcp, asio::io_context::executor_type>;
 constexpr size_t kReadBytes = size_t{16} << 10;
 constexpr size_t kKeptBufferBytes = size_t{64} << 10;
 constexpr size_t kNumWorkers = 8;
+constexpr size_t kNumWaiters = 32;
 constexpr std::chrono::seconds kSweepInterval{1};
 constexpr std::chrono::seconds kLingerTimeout{10};
 constexpr auto kNever = Clock::time_point::max();
@@ -363,12 +364,15 @@ class HttpServer::Loop {
 
   asio::io_context context{1};
   asio::thread_pool workers{kNumWorkers};
+  asio::thread_pool waiters{kNumWaiters};
   Tcp::endpoint endpoint;
 
  private:
   void end_workers() {
     workers.stop();
+    waiters.stop();
     workers.join();
+    waiters.join();
   }
 
   void accept() {
@@ -441,5 +445,7 @@ void HttpServer::stop() {
 void HttpServer::post_to_loop(std::function<void()> task) { asio::post(loop_->context, std::move(task)); }
 
 void HttpServer::post_to_worker(std::function<void()> task) { asio::post(loop_->workers, std::move(task)); }
+
+void HttpServer::post_to_waiter(std::function<void()> task) { asio::post(loop_->waiters, std::move(task)); }
 
 }  // namespace qwick

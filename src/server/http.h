@@ -79,11 +79,14 @@ class HttpServer {
   // Runs the loop on this thread until `stop`.
   void run(HttpService& service);
 
-  // Any thread may call these three.
+  // Any thread may call these four.
   void stop();
   void post_to_loop(std::function<void()> task);
   // For work that would hold up the loop. None of it is running once `run` has returned.
   void post_to_worker(std::function<void()> task);
+  // The same for work that waits on other hosts or programs. It has threads of its own, so that it cannot
+  // hold up the workers.
+  void post_to_waiter(std::function<void()> task);
 
  private:
   class Loop;

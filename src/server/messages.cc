@@ -3,7 +3,6 @@
 #include <fmt/core.h>
 
 #include "server/item_format.h"
-#include "server/messages_request.h"
 #include "server/openai_request.h"
 #include "server/routes.h"
 #include "server/unique_id.h"
@@ -121,13 +120,10 @@ class MessagesFormat final : public ItemFormat {
 
 }  // namespace
 
-ApiJob prepare_message(const Field& body, const ServedModel& model) {
+ApiJob prepare_message(Post&& post, const ServedModel& model) {
+  const Field& body = post.body;
   reject_unsupported(body, {"mcp_servers", "container"});
-  Conversation conversation = read_messages_conversation(body);
-  if (!conversation.messages.empty() && conversation.messages.back().role == Role::kAssistant) {
-    body["messages"].reject("must not end with the assistant's, as continuing a reply is not supported");
-  }
-  ChatJob chat = prepare_chat(std::move(conversation), body,
+  ChatJob chat = prepare_chat(std::move(post.conversation), body,
                               {.max_tokens = "max_tokens", .stop = "stop_sequences"}, model);
   try {
     check_requests(chat.job.requests, body["messages"], model);
@@ -143,9 +139,8 @@ ApiJob prepare_message(const Field& body, const ServedModel& model) {
   return std::move(chat.job);
 }
 
-std::string count_message_tokens(const Field& body, const ServedModel& model) {
-  return fmt::format(R"({{"input_tokens":{}}})",
-                     model.render(read_messages_conversation(body)).tokens.size());
+std::string count_message_tokens(Post&& post, const ServedModel& model) {
+  return fmt::format(R"({{"input_tokens":{}}})", model.render(std::move(post.conversation)).tokens.size());
 }
 
 }  // namespace qwick

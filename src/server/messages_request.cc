@@ -2,6 +2,7 @@
 
 #include <fmt/core.h>
 
+#include "server/content_fields.h"
 #include "server/conversation_fields.h"
 
 namespace qwick {
@@ -23,7 +24,7 @@ Message read_reply(const Field& content) {
       reply.tool_calls.push_back(
           {block["id"].string_or(""), block["name"].string(), read_arguments(block["input"])});
     } else if (type != "redacted_thinking" && !is_hosted(type)) {
-      reply.text += read_part(block);
+      add_part(block, Joint::kParts, reply);
     }
   }
   return reply;
@@ -31,63 +32,59 @@ Message read_reply(const Field& content) {
 
 Message read_result(const Field& block) {
   const Field content = block["content"];
-  std::string text = block["is_error"].boolean_or(false) ? "Error: " : "";
-  if (!content.is_array()) text += read_content(content);
+  Message result{.role = Role::kTool,
+                 .text = block["is_error"].boolean_or(false) ? "Error: " : "",
+                 .tool_call_id = block["tool_use_id"].string_or("")};
+  if (!content.is_array()) add_content(content, Joint::kBlocks, result);
   for (size_t i = 0; content.is_array() && i < content.size(); ++i) {
     const Field part = content.at(i);
     // A tool search answers with these. Every tool is in the prompt already, deferred or not.
-    const bool is_reference = part.member_if_object("type").string_or("") == "tool_reference";
-    append_block(text, is_reference ? fmt::format("The tool {} is available.\n", part["tool_name"].string())
-                                    : read_part(part));
+    if (part.member_if_object("type").string_or("") == "tool_reference") {
+      add_text(fmt::format("The tool {} is available.\n", part["tool_name"].string()), Joint::kBlocks,
+               result);
+    } else {
+      add_part(part, Joint::kBlocks, result);
+    }
   }
-  return {.role = Role::kTool, .text = std::move(text), .tool_call_id = block["tool_use_id"].string_or("")};
+  return result;
 }
 
 // The results in a user's message come first, and the rest of it is a question.
-void add_user_turn(const Field& content, bool is_newest, std::vector<Message>& messages) {
+void add_user_turn(const Field& content, std::vector<Message>& messages) {
   const size_t first = messages.size();
-  std::vector<std::string> texts;
+  std::vector<Field> others;
   for (size_t i = 0; i < content.size(); ++i) {
     const Field block = content.at(i);
-    if (block.member_if_object("type").string_or("") == "tool_result") {
-      messages.push_back(read_result(block));
-    } else {
-      texts.push_back(read_part(block, is_newest));
-    }
+    block.member_if_object("type").string_or("") == "tool_result" ? messages.push_back(read_result(block))
+                                                                  : others.push_back(block);
   }
   const bool has_results = messages.size() > first;
-  std::string question;
-  for (const std::string& text : texts) {
+  Message question{Role::kUser};
+  for (const Field& block : others) {
     // Claude Code puts these beside results. As questions they would remove the loop's earlier reasoning.
-    if (has_results && text.starts_with("<system-reminder>")) {
-      messages.back().text += "\n\n" + text;
+    if (has_results && is_text_starting(block, "<system-reminder>")) {
+      messages.back().text += "\n\n";
+      add_part(block, Joint::kParts, messages.back());
     } else {
-      append_block(question, text);
+      add_part(block, Joint::kBlocks, question);
     }
   }
-  if (!has_results || !question.empty()) messages.push_back({Role::kUser, std::move(question)});
+  if (!has_results || !question.text.empty() || !question.attachments.empty())
+    messages.push_back(std::move(question));
 }
 
-void add_message(const Field& message, bool is_newest_question, Conversation& conversation) {
+void add_message(const Field& message, Conversation& conversation) {
   const Role role = read_role(message["role"]);
   const Field content = message["content"];
   if (role == Role::kSystem || role == Role::kDeveloper) {
     add_instructions(role, content, conversation);
   } else if (!content.is_array()) {
-    conversation.messages.push_back({role, read_content(content)});
+    conversation.messages.push_back(read_message(role, content, Joint::kParts));
   } else if (role == Role::kAssistant) {
     conversation.messages.push_back(read_reply(content));
   } else {
-    add_user_turn(content, is_newest_question, conversation.messages);
+    add_user_turn(content, conversation.messages);
   }
-}
-
-// A last message of the assistant's is the start of the reply, so an empty one says nothing.
-void drop_empty_prefill(std::vector<Message>& messages) {
-  if (messages.empty()) return;
-  const Message& last = messages.back();
-  if (last.role == Role::kAssistant && last.text.empty() && last.reasoning.empty() && last.tool_calls.empty())
-    messages.pop_back();
 }
 
 void add_tool(const Field& tool, Conversation& conversation) {
@@ -108,10 +105,10 @@ Conversation read_messages_conversation(const Field& body) {
 
   if (const Field system = body["system"]) add_instructions(Role::kSystem, system, conversation);
   const Field messages = body["messages"];
-  const size_t newest_question = find_newest_question(messages);
-  for (size_t i = 0; i < messages.size(); ++i)
-    add_message(messages.at(i), i == newest_question, conversation);
-  drop_empty_prefill(conversation.messages);
+  check_messages(messages);
+  for (size_t i = 0; i < messages.size(); ++i) add_message(messages.at(i), conversation);
+  conversation.continues_reply =
+      !conversation.messages.empty() && conversation.messages.back().role == Role::kAssistant;
 
   const Field tools = body["tools"];
   for (size_t i = 0; i < tools.size(); ++i) add_tool(tools.at(i), conversation);

@@ -208,10 +208,10 @@ class ResponsesFormat final : public ItemFormat {
 
 }  // namespace
 
-ApiJob prepare_response(const Field& body, const ServedModel& model) {
-  ResponsesRequest request = read_responses_request(body);
-  ChatJob chat =
-      prepare_chat(std::move(request.conversation), body, {.max_tokens = "max_output_tokens"}, model);
+ApiJob prepare_response(Post&& post, const ServedModel& model) {
+  const Field& body = post.body;
+  std::map<std::string, ClientTool> tools = read_client_tools(body);
+  ChatJob chat = prepare_chat(std::move(post.conversation), body, {.max_tokens = "max_output_tokens"}, model);
   try {
     check_requests(chat.job.requests, body["input"], model);
   } catch (const ApiError& error) {
@@ -219,7 +219,7 @@ ApiJob prepare_response(const Field& body, const ServedModel& model) {
     if (error.code() != kTooLongCode || !chat.job.streams) throw;
     chat.job.refusal = error;
   }
-  chat.job.format = std::make_unique<ResponsesFormat>(chat, body, model, std::move(request.tools));
+  chat.job.format = std::make_unique<ResponsesFormat>(chat, body, model, std::move(tools));
   return std::move(chat.job);
 }
 

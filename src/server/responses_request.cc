@@ -2,6 +2,7 @@
 
 #include <fmt/core.h>
 
+#include "server/content_fields.h"
 #include "server/conversation_fields.h"
 #include "server/free_text.h"
 #include "server/openai_request.h"
@@ -24,32 +25,39 @@ std::string describe_free_text(const Field& format) {
                      format["syntax"].string_or("lark"), format["definition"].string());
 }
 
+bool is_hosted(const Field& tool) {
+  return tool["type"].string() != "function" && tool["type"].string() != "custom";
+}
+
 void add_tool(const Field& tool, const std::string& group, const std::string& preface,
-              ResponsesRequest& request) {
-  const std::string type = tool["type"].string();
-  if (type != "function" && type != "custom") return warn_of_hosted_tool(tool);
-  const ClientTool known{group, tool["name"].string(), type == "custom"};
-  const std::string name = flat_name(group, known.name);
-  if (!request.tools.emplace(name, known).second) {
-    tool["name"].reject(fmt::format("gives a second tool the name '{:.100}'", name));
-  }
-  const std::string parameters = known.is_custom ? free_text_schema(describe_free_text(tool["format"]))
-                                                 : read_schema(tool["parameters"]);
-  request.conversation.tools.push_back(write_tool(name, preface + tool["description"].string_or(""),
-                                                  parameters, tool["strict"].boolean_or(false)));
+              Conversation& conversation) {
+  if (is_hosted(tool)) return warn_of_hosted_tool(tool);
+  const std::string parameters = tool["type"].string() == "custom"
+                                     ? free_text_schema(describe_free_text(tool["format"]))
+                                     : read_schema(tool["parameters"]);
+  conversation.tools.push_back(write_tool(flat_name(group, tool["name"].string()),
+                                          preface + tool["description"].string_or(""), parameters,
+                                          tool["strict"].boolean_or(false)));
 }
 
-// A namespace's description is given once, with its first tool.
-void add_namespace(const Field& group, ResponsesRequest& request) {
-  const std::string description = group["description"].string_or("");
-  const Field tools = group["tools"];
-  for (size_t i = 0; i < tools.size(); ++i) {
-    add_tool(tools.at(i), group["name"].string(), i > 0 || description.empty() ? "" : description + "\n\n",
-             request);
+// `visit` gets a tool, its namespace if any, and with a namespace's first tool its description.
+template <typename Visit>
+void for_each_tool(const Field& body, const Visit& visit) {
+  const Field entries = body["tools"];
+  for (size_t i = 0; i < entries.size(); ++i) {
+    const Field entry = entries.at(i);
+    if (entry["type"].string() != "namespace") {
+      visit(entry, "", "");
+      continue;
+    }
+    const std::string description = entry["description"].string_or("");
+    const Field tools = entry["tools"];
+    for (size_t j = 0; j < tools.size(); ++j)
+      visit(tools.at(j), entry["name"].string(), j > 0 || description.empty() ? "" : description + "\n\n");
   }
 }
 
-void add_item(const Field& item, bool is_newest_question, Conversation& conversation) {
+void add_item(const Field& item, Conversation& conversation) {
   std::vector<Message>& messages = conversation.messages;
   const std::string type = item["type"].string_or("message");
   const Field content = item["content"];
@@ -58,12 +66,12 @@ void add_item(const Field& item, bool is_newest_question, Conversation& conversa
     if (role == Role::kSystem || role == Role::kDeveloper)
       return add_instructions(role, content, conversation);
     messages.push_back(
-        {role, role == Role::kAssistant ? read_content(content) : read_blocks(content, is_newest_question)});
+        read_message(role, content, role == Role::kAssistant ? Joint::kParts : Joint::kBlocks));
   } else if (type == "agent_message") {  // what one of Codex's agents tells another
-    messages.push_back({Role::kUser, read_blocks(content)});
+    messages.push_back(read_message(Role::kUser, content, Joint::kBlocks));
   } else if (type == "reasoning") {
-    std::string reasoning = read_content(content);
-    if (reasoning.empty()) reasoning = read_blocks(item["summary"]);
+    std::string reasoning = read_message(Role::kAssistant, content, Joint::kParts).text;
+    if (reasoning.empty()) reasoning = read_message(Role::kAssistant, item["summary"], Joint::kBlocks).text;
     if (!reasoning.empty()) messages.push_back({.role = Role::kAssistant, .reasoning = std::move(reasoning)});
   } else if (type == "function_call" || type == "custom_tool_call") {
     ToolCall call{item["call_id"].string_or(""), read_flat_name(item),
@@ -71,9 +79,8 @@ void add_item(const Field& item, bool is_newest_question, Conversation& conversa
                                           : free_text_arguments(item["input"].string_or(""))};
     messages.push_back({.role = Role::kAssistant, .tool_calls = {std::move(call)}});
   } else if (type == "function_call_output" || type == "custom_tool_call_output") {
-    messages.push_back({.role = Role::kTool,
-                        .text = read_blocks(item["output"]),
-                        .tool_call_id = item["call_id"].string_or("")});
+    messages.push_back(read_message(Role::kTool, item["output"], Joint::kBlocks));
+    messages.back().tool_call_id = item["call_id"].string_or("");
   } else if (type == "item_reference") {
     item.reject("refers to a stored item, but nothing is stored: set 'store' to false and send whole items");
   } else if (!type.ends_with("_call") && !type.ends_with("_output")) {  // those record a hosted tool's use
@@ -83,14 +90,13 @@ void add_item(const Field& item, bool is_newest_question, Conversation& conversa
 
 }  // namespace
 
-ResponsesRequest read_responses_request(const Field& body) {
+Conversation read_responses_conversation(const Field& body) {
   for (const Field& stored : {body["previous_response_id"], body["conversation"], body["prompt"]}) {
     if (stored) stored.reject("is not supported, as nothing is stored: send the whole history in 'input'");
   }
   reject_unsupported(body, {"background"});
   const Field text = body["text"];
-  ResponsesRequest request{read_settings(body, text["format"])};
-  Conversation& conversation = request.conversation;
+  Conversation conversation = read_settings(body, text["format"]);
 
   if (const Field instructions = body["instructions"])
     add_instructions(Role::kSystem, instructions, conversation);
@@ -98,20 +104,29 @@ ResponsesRequest read_responses_request(const Field& body) {
   if (input.is_string()) {
     conversation.messages.push_back({Role::kUser, input.string()});
   } else {
-    const size_t newest_question = find_newest_question(input);
-    for (size_t i = 0; i < input.size(); ++i) add_item(input.at(i), i == newest_question, conversation);
+    check_messages(input);
+    for (size_t i = 0; i < input.size(); ++i) add_item(input.at(i), conversation);
   }
 
-  const Field tools = body["tools"];
-  for (size_t i = 0; i < tools.size(); ++i) {
-    const Field tool = tools.at(i);
-    tool["type"].string() == "namespace" ? add_namespace(tool, request) : add_tool(tool, "", "", request);
-  }
+  for_each_tool(body, [&](const Field& tool, const std::string& group, const std::string& preface) {
+    add_tool(tool, group, preface, conversation);
+  });
   const Field choice = body["tool_choice"];
   read_tool_choice(choice.is_object() ? choice["type"] : choice, choice.member_if_object("name"),
                    conversation);
   if (conversation.tool_choice == ToolChoice::kNamed) conversation.chosen_tool = read_flat_name(choice);
-  return request;
+  return conversation;
+}
+
+std::map<std::string, ClientTool> read_client_tools(const Field& body) {
+  std::map<std::string, ClientTool> tools;
+  for_each_tool(body, [&](const Field& tool, const std::string& group, const std::string& /*preface*/) {
+    if (is_hosted(tool)) return;
+    const ClientTool known{group, tool["name"].string(), tool["type"].string() == "custom"};
+    if (const std::string name = flat_name(group, known.name); !tools.emplace(name, known).second)
+      tool["name"].reject(fmt::format("gives a second tool the name '{:.100}'", name));
+  });
+  return tools;
 }
 
 }  // namespace qwick

@@ -15,11 +15,9 @@ struct ClientTool {
   bool is_custom = false;  // it takes free text
 };
 
-struct ResponsesRequest {
-  Conversation conversation;
-  std::map<std::string, ClientTool> tools;  // by the name that the model sees
-};
+Conversation read_responses_conversation(const Field& body);
 
-ResponsesRequest read_responses_request(const Field& body);
+// By the name that the model sees.
+std::map<std::string, ClientTool> read_client_tools(const Field& body);
 
 }  // namespace qwick

@@ -32,6 +32,7 @@ Request ServedModel::make_request(const Prompt& prompt, std::optional<float> tem
   Request request;
   request.prompt = prompt.tokens;
   request.boundaries = prompt.boundaries;
+  request.media = prompt.media;
   if (!temperature && sampling_overrides) temperature = read_temperature(*sampling_overrides);
   request.sampling = chat_sampling.defaults(prompt, temperature);
   if (sampling_overrides) request.sampling = read_sampling(*sampling_overrides, request.sampling);

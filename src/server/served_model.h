@@ -3,6 +3,7 @@
 #include <string>
 #include <vector>
 
+#include "chat/attachment_opener.h"
 #include "chat/chat_sampling.h"
 #include "chat/chat_template.h"
 #include "engine/engine.h"
@@ -23,11 +24,13 @@ struct ServedModel {
   // For chats that say nothing of these.
   std::string default_template_kwargs;
   std::optional<int> thinking_budget;
+  AttachmentOpener attachments;
 
   // These throw InvalidRequest, saying why, where there is none.
   const Tokenizer& require_tokenizer() const;
   const ChatTemplate& require_chat_template() const;
 
+  // Its attachments must have been opened.
   Prompt render(Conversation conversation) const;
   // With the defaults for that prompt. `temperature` is the client's, if it gives one.
   Request make_request(const Prompt& prompt, std::optional<float> temperature) const;

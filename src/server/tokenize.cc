@@ -8,12 +8,17 @@
 
 namespace qwick {
 
-std::string tokenize(const Field& body, const ServedModel& model) {
+Conversation read_conversation_if_any(const Field& body) {
+  return body["messages"] ? read_conversation(body) : Conversation();
+}
+
+std::string tokenize(Post&& post, const ServedModel& model) {
+  const Field& body = post.body;
   const Tokenizer& tokenizer = model.require_tokenizer();
   if (body["messages"] && body["prompt"]) body["prompt"].reject("cannot be given together with 'messages'");
   const std::vector<TokenId> tokens =
       body["messages"]
-          ? model.render(read_conversation(body)).tokens
+          ? model.render(std::move(post.conversation)).tokens
           : tokenizer.encode(body["prompt"].string(), body["add_special_tokens"].boolean_or(true));
   std::string reply;
   JsonWriter json(reply);
@@ -29,7 +34,8 @@ std::string tokenize(const Field& body, const ServedModel& model) {
   return reply;
 }
 
-std::string detokenize(const Field& body, const ServedModel& model) {
+std::string detokenize(Post&& post, const ServedModel& model) {
+  const Field& body = post.body;
   const Tokenizer& tokenizer = model.require_tokenizer();
   const Field tokens = body["tokens"];
   if (!tokens) tokens.reject_type("an array of token ids");

@@ -9,6 +9,7 @@ import subprocess
 
 import pytest
 from support import program
+from support.pictures import DESCRIBE, RED_CIRCLE, draw, draw_move, save, write_clip
 
 GREEDY = ("--temperature", 0, "--max-model-len", 4096)
 DIM, PLAIN = "\x1b[2m", "\x1b[0m"
@@ -109,3 +110,25 @@ def test_ctrl_c_stops_the_reply_and_not_the_chat(terminal):
     assert "(stopped)" in shown and "199, 200" not in shown
     terminal.type("/clear\n")
     assert "The answer is 42." in terminal.type("What is 12 + 30?\n")
+
+
+def test_pictures_and_video_by_path(tmp_path):
+    picture = tmp_path / "a shape.png"
+    picture.write_bytes(save(draw()))
+    clip = write_clip(tmp_path / "clip.webm", draw_move("up", 30), 10)
+    escaped = os.path.relpath(picture).replace(" ", "\\ ")
+    for typed in (picture, f"'{picture}' ", escaped, "~/a shape.png"):
+        text = (
+            f"/image {typed}\n{DESCRIBE}\nWhat colour was it?\n/clear\n/video {clip}\nDescribe the video.\n"
+        )
+        done = program.run("chat", "tiny", *GREEDY, stdin=text.encode(), HOME=tmp_path)
+        assert done.stdout == f"{RED_CIRCLE}\nIt was red.\nA blue square moves up.\n", done.stderr
+
+
+def test_a_picture_that_cannot_be_shown(tmp_path):
+    done = chat(f"/image {tmp_path}/a.png\n{DESCRIBE}\n", "--language-model-only")
+    assert (done.returncode, done.stdout) == (1, "") and "--language-model-only" in done.stderr
+    with Terminal() as terminal:
+        assert "/image" in terminal.type("")
+        assert "cannot be read" in terminal.type(f"/image {tmp_path}/a.png\n")
+        assert "The answer is 42." in terminal.type("What is 12 + 30?\n")

@@ -7,7 +7,10 @@
 #include <sstream>
 
 #include "checkpoint/checkpoint.h"
+#include "server/chat_request.h"
 #include "server/free_text.h"
+#include "server/messages_request.h"
+#include "server/responses_request.h"
 #include "server/routes.h"
 #include "tests/engine/hash_backend.h"
 
@@ -85,7 +88,8 @@ void see_messages(const Tree& data, Seen& seen) {
 }
 
 struct Api {
-  ApiJob (*prepare)(const Field&, const ServedModel&);
+  Conversation (*read)(const Field&);
+  ApiJob (*prepare)(Post&&, const ServedModel&);
   void (*see)(const Tree&, Seen&);
 };
 
@@ -107,11 +111,14 @@ class ApiFormats : public testing::Test {
       tool.update(Tree(tool["function"]));
       tool["input_schema"] = tool.value("parameters", Tree::object());
     }
-    for (const Api& api : {Api{prepare_chat_completion, see_chat}, Api{prepare_response, see_responses},
-                           Api{prepare_message, see_messages}}) {
+    for (const Api& api : {Api{read_conversation, prepare_chat_completion, see_chat},
+                           Api{read_responses_conversation, prepare_response, see_responses},
+                           Api{read_messages_conversation, prepare_message, see_messages}}) {
       for (const bool streams : {false, true}) {
         body["stream"] = streams;
-        const std::string reply = write_reply(*api.prepare(Field::parse(body.dump()), model).format, example);
+        const Field fields = Field::parse(body.dump());
+        const std::string reply =
+            write_reply(*api.prepare({fields, api.read(fields)}, model).format, example);
         EXPECT_EQ(see(api, reply), example["expect"]) << reply;
       }
     }

@@ -8,6 +8,7 @@ import subprocess
 
 import pytest
 from codex_cli_bin import bundled_codex_path
+from support.pictures import draw, save
 from support.server import TIMEOUT, Server
 
 # What docs/agents.md gives, with all that would go to another host turned off.
@@ -86,11 +87,9 @@ def greedy_server():
         yield server
 
 
-def test_codex_runs_a_command_and_its_second_request_is_cached(greedy_server, tmp_path):
-    server = greedy_server
-    home, work = tmp_path / "home", tmp_path / "work"
+def run_codex(server, work, *arguments):
+    home = work / "home"
     home.mkdir()
-    work.mkdir()
     (home / "config.toml").write_text(CODEX_CONFIG.format(url=server.url))
     # Anything for another host would come to this port, which refuses it.
     with socket.socket() as closed:
@@ -98,9 +97,15 @@ def test_codex_runs_a_command_and_its_second_request_is_cached(greedy_server, tm
         proxy = f"http://127.0.0.1:{closed.getsockname()[1]}"
         variables = dict.fromkeys(["http_proxy", "https_proxy", "HTTP_PROXY", "HTTPS_PROXY"], proxy)
         variables |= {"NO_PROXY": "127.0.0.1", "PATH": os.environ["PATH"], "HOME": home, "CODEX_HOME": home}
-        task = "Call exec_command with cmd=`echo hello > out.txt`."
         done = subprocess.run(
-            [bundled_codex_path(), "exec", "--skip-git-repo-check", "--sandbox", "workspace-write", task],
+            [
+                bundled_codex_path(),
+                "exec",
+                "--skip-git-repo-check",
+                "--sandbox",
+                "workspace-write",
+                *arguments,
+            ],
             cwd=work,
             env=variables,
             stdin=subprocess.DEVNULL,
@@ -108,8 +113,20 @@ def test_codex_runs_a_command_and_its_second_request_is_cached(greedy_server, tm
             text=True,
             timeout=TIMEOUT,
         )
-    assert done.returncode == 0 and (work / "out.txt").exists(), done.stderr
-    assert (work / "out.txt").read_text() == "hello\n"
-    first = server.wait_for_log(r"/v1/responses done: prompt (\d+).*\n")
-    second = server.wait_for_log(r"/v1/responses done: prompt .*\n", first.end())
+    assert done.returncode == 0, done.stderr
+
+
+def test_codex_runs_a_command_and_its_second_request_is_cached(greedy_server, tmp_path):
+    server, start = greedy_server, len(greedy_server.log)
+    run_codex(server, tmp_path, "Call exec_command with cmd=`echo hello > out.txt`.")
+    assert (tmp_path / "out.txt").read_text() == "hello\n"
+    first = server.wait_for_log(r"/v1/responses done: prompt (\d+).*\n", start)
+    second = server.wait_for_log(r"/v1/responses done: prompt .*\n", start + first.end())
     assert int(re.search(r"(\d+) cached", second[0])[1]) >= int(first[1])
+
+
+def test_codex_shows_the_model_a_picture(greedy_server, tmp_path):
+    (tmp_path / "a.png").write_bytes(save(draw()))
+    start = len(greedy_server.log)
+    run_codex(greedy_server, tmp_path, "Call view_image with path=`a.png`.")
+    greedy_server.wait_for_log("1 of 1 pictures encoded", start)

@@ -84,7 +84,6 @@ def test_a_prompt_that_is_too_long(server, streams):
 @pytest.mark.parametrize(
     ("fields", "name"),
     [
-        ({"messages": [*user("a"), {"role": "assistant", "content": "{"}]}, "messages"),
         ({"messages": [{"role": "user", "content": [{"type": "image"}]}]}, "messages[0].content[0]"),
         ({"tools": [{"input_schema": {}}]}, "tools[0].name"),
         ({"tool_choice": {"type": "tool"}}, "tool_choice.name"),

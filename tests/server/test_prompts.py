@@ -29,11 +29,7 @@ LOOP = [*user("Read it."), reply(reasoning_content="Why not."), result()]
 
 @pytest.fixture
 def prompt(server):
-    def prompt(messages, **fields):
-        tokens = server.post("/tokenize", {"messages": messages} | fields)["tokens"]
-        return server.post("/detokenize", {"tokens": tokens})["prompt"]
-
-    return prompt
+    return server.prompt
 
 
 @pytest.fixture
@@ -108,13 +104,13 @@ def test_text_beside_a_result_is_a_question_unless_it_is_a_reminder(assert_same_
         assert_same_prompt(MESSAGES, body, [*LOOP, last])
 
 
-def test_results_in_parts_with_errors_and_pictures(assert_same_prompt):
+def test_results_in_parts_with_errors_and_sounds(assert_same_prompt):
     body = to_messages({"messages": LOOP})
-    body["messages"][-1]["content"][0] |= {"is_error": True, "content": [text_part("no "), {"type": "image"}]}
-    assert_same_prompt(MESSAGES, body, [*LOOP[:2], result("Error: no [image omitted]")])
+    body["messages"][-1]["content"][0] |= {"is_error": True, "content": [text_part("no "), {"type": "audio"}]}
+    assert_same_prompt(MESSAGES, body, [*LOOP[:2], result("Error: no [audio omitted]")])
     body = to_responses({"messages": LOOP})
-    body["input"][-1]["output"] = [{"type": "input_text", "text": "no "}, {"type": "input_image"}]
-    assert_same_prompt(RESPONSES, body, [*LOOP[:2], result("no [image omitted]")])
+    body["input"][-1]["output"] = [{"type": "input_text", "text": "no "}, {"type": "input_audio"}]
+    assert_same_prompt(RESPONSES, body, [*LOOP[:2], result("no [audio omitted]")])
 
 
 def test_blocks_do_not_run_together(assert_same_prompt):
@@ -138,7 +134,7 @@ def test_text_documents_and_search_results_are_read(assert_same_prompt):
     found = {"type": "search_result", "title": "Two", "source": "b.txt", "content": [text_part("third")]}
     scan = {"type": "document", "source": {"type": "base64", "data": "AA=="}}
     body["messages"][-1]["content"][0]["content"] = [found, scan]
-    expected = [*user("One\nfirst\nsecond"), LOOP[1], result("Two\nb.txt\nthird\n[document omitted]")]
+    expected = [*user("One\nfirst\nsecond"), LOOP[1], result("Two\nb.txt\nthird[document omitted]")]
     assert_same_prompt(MESSAGES, body, expected)
 
 

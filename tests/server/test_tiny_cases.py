@@ -27,15 +27,10 @@ WITH_OTHER_EXPERT = {
 }
 
 
-def needs_only_text(case):
-    request = case["request"]
-    return "tools" not in request and case["kind"] != "picture"
-
-
 CASES = [
     pytest.param(case | {"index": i}, id=f"{i}-{case['kind']}")
     for i, case in enumerate(tiny_cases())
-    if needs_only_text(case)
+    if "tools" not in case["request"]
 ]
 
 
@@ -62,8 +57,8 @@ def check_usage(usage, case):
     assert (usage.prompt_tokens, usage.completion_tokens, usage.total_tokens) == (*lengths, sum(lengths))
 
 
-def test_no_text_case_is_left_out():
-    assert len(CASES) == 58
+def test_no_case_is_left_out():
+    assert len(CASES) == 87 - 21  # those have tools
 
 
 @pytest.mark.parametrize("case", CASES)
@@ -102,9 +97,9 @@ def test_streamed(client, case):
     check_usage(last.usage, case)
 
 
-def test_tool_cases_through_every_api(api, server):
-    cases = [case for case in tiny_cases() if case["kind"] in ("tools", "long-tools")]
-    assert len(cases) == 14
+def test_tool_and_picture_cases_through_every_api(api, server):
+    cases = [case for case in tiny_cases() if "tools" in case["request"] or case["kind"] == "picture"]
+    assert len(cases) == 29
     for case in cases:
         assert server.post("/tokenize", case["request"])["tokens"] == case["prompt_ids"]
         reply = api.ask(**case["request"])

@@ -1,6 +1,7 @@
 """One chat request, in Chat Completions' form, through any of the three APIs with its real client."""
 
 import json
+import re
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -43,7 +44,19 @@ def function_tool(name: str, strict: bool = False, **types: Any) -> Body:
     return {"type": "function", "function": function | ({"strict": True} if strict else {})}
 
 
+def to_input_part(part: Body) -> Body:
+    kind = part["type"]
+    return {
+        "type": "input_" + kind.removesuffix("_url"),
+        kind: part[kind] if kind == "text" else part[kind]["url"],
+    }
+
+
 def to_items(message: Body) -> list[Body]:
+    if isinstance(message["content"], list):
+        message = message | {"content": [to_input_part(part) for part in message["content"]]}
+        if message["role"] != "tool":
+            return [message]
     if message["role"] == "tool":
         return [
             {"type": "function_call_output", "call_id": message["tool_call_id"], "output": message["content"]}
@@ -73,7 +86,20 @@ def to_responses(request: Body) -> Body:
     return body
 
 
+def to_block(part: Body) -> Body:
+    if part["type"] == "text":
+        return part
+    source = {"type": "url", "url": part[part["type"]]["url"]}
+    if found := re.fullmatch(r"data:(.*?);base64,(.*)", source["url"]):
+        source = {"type": "base64", "media_type": found[1], "data": found[2]}
+    return {"type": part["type"].removesuffix("_url"), "source": source}
+
+
 def to_blocks(message: Body) -> Body:
+    if isinstance(message["content"], list):
+        message = message | {"content": [to_block(part) for part in message["content"]]}
+        if message["role"] != "tool":
+            return message
     if message["role"] == "tool":
         result = {
             "type": "tool_result",

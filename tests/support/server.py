@@ -120,6 +120,11 @@ class Server:
         assert response.status == status, data
         return json.loads(data.decode())
 
+    def prompt(self, messages: Any, **fields: Any) -> str:
+        """The text that the model would be given."""
+        tokens = self.post("/tokenize", {"messages": messages} | fields)["tokens"]
+        return str(self.post("/detokenize", {"tokens": tokens})["prompt"])
+
     def stream(self, path: str, body: dict[str, Any]) -> list[Any]:
         """A stream's chunks, after checking how they are framed."""
         response, data = self.request("POST", path, body | {"stream": True})

@@ -1,0 +1,146 @@
+"""Media by URL, from a host on loopback that the tests start, and by path."""
+
+import contextlib
+import http.server
+import threading
+
+import pytest
+from support.apis import API_NAMES, Api
+from support.pictures import (
+    DESCRIBE,
+    RED_CIRCLE,
+    draw,
+    draw_move,
+    image_part,
+    save,
+    say,
+    video_part,
+    write_clip,
+)
+from support.server import CHAT, TIMEOUT, Server, raw_post, user
+
+SMALL = ("--max-model-len", 1024)
+
+
+class Host(http.server.ThreadingHTTPServer):
+    """Serves `files`, and leaves a request for /silent unanswered until its client goes."""
+
+    request_queue_size = 64
+
+    def __init__(self):
+        super().__init__(("127.0.0.1", 0), Handler)
+        self.url = f"http://127.0.0.1:{self.server_port}"
+        self.files = {"/a.png": save(draw())}
+        self.num_connections = 0
+        self.came, self.went = threading.Semaphore(0), threading.Semaphore(0)
+
+    def verify_request(self, *_):
+        self.num_connections += 1
+        return True
+
+
+class Handler(http.server.BaseHTTPRequestHandler):
+    def do_GET(self):
+        if self.path == "/silent":
+            self.server.came.release()
+            self.rfile.read()
+            self.server.went.release()
+        elif self.path in self.server.files:
+            self.send_response(200)
+            self.end_headers()
+            self.wfile.write(self.server.files[self.path])
+        else:
+            self.send_error(404)
+
+    def log_message(self, *_):
+        pass
+
+
+@pytest.fixture
+def host():
+    with Host() as running:
+        threading.Thread(target=running.serve_forever, args=(0.01,)).start()
+        yield running
+        running.shutdown()
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    path = tmp_path_factory.mktemp("media") / "allowed"
+    path.mkdir()
+    for file in (path / "a b.png", path.parent / "secret.png"):
+        file.write_bytes(save(draw()))
+    (path / "link.png").symlink_to(path.parent / "secret.png")
+    return path
+
+
+@pytest.fixture(scope="module")
+def allowing(folder):
+    flags = ("--allowed-media-domains", "127.0.0.1", "--allowed-local-media-path", folder)
+    with Server("tiny", *SMALL, *flags) as running:
+        yield running
+
+
+def refusal(server, reference):
+    return server.post(CHAT, {"messages": [say(image_part(reference))]}, 400)["error"]["message"]
+
+
+@pytest.mark.parametrize("name", API_NAMES)
+def test_a_picture_by_url(allowing, host, name):
+    with Api(allowing, name) as api:
+        assert api.ask([say(image_part(f"{host.url}/a.png"), DESCRIBE)]).content == RED_CIRCLE
+        host.files["/a.png"] = save(draw("blue"))
+        assert "blue" in api.ask([say(image_part(f"{host.url}/a.png"), DESCRIBE)]).content
+
+
+def test_a_clip_by_url_and_by_path(allowing, host, folder):
+    path = write_clip(folder / "a.mp4", draw_move("right", 30), 10)
+    host.files["/a.mp4"] = path.read_bytes()
+    with Api(allowing, "chat") as api:
+        for url in (f"{host.url}/a.mp4", path.as_uri()):
+            assert (
+                api.ask([say(video_part(url), "Describe the video.")]).content == "A blue square moves right."
+            )
+
+
+def test_loopback_sees_no_connection_by_default(server, host):
+    assert "--allowed-media-domains" in refusal(server, f"{host.url}/a.png")
+    assert host.num_connections == 0
+
+
+def test_a_url_that_has_gone(allowing, host):
+    assert "404" in refusal(allowing, f"{host.url}/gone.png")
+    history = [say(image_part(f"{host.url}/gone.png")), say("I see it.", role="assistant"), *user("Hi")]
+    assert "[image omitted: " in allowing.prompt(history)
+    assert "gone.png" not in allowing.log
+
+
+def test_files_come_only_from_the_allowed_folder(server, allowing, folder):
+    inside = folder / "a b.png"
+    with Api(allowing, "chat") as api:
+        for reference in (inside.as_uri(), str(inside)):
+            assert api.ask([say(image_part(reference), DESCRIBE)]).content == RED_CIRCLE
+    assert "--allowed-local-media-path" in refusal(server, inside.as_uri())
+    names = ("../secret.png", "../absent.png", "link.png")
+    assert len({refusal(allowing, f"file://{folder}/{name}").replace(name, "") for name in names}) == 1
+
+
+def test_silent_hosts_hold_up_nobody_and_end_with_their_clients(allowing, host):
+    request = raw_post(CHAT, {"messages": [say(image_part(f"{host.url}/silent"))]})
+    count = 20  # more than the server has workers
+    with contextlib.ExitStack() as connections, Api(allowing, "chat") as api:
+        for _ in range(count):
+            connections.enter_context(allowing.connect()).sendall(request)
+        assert all(host.came.acquire(timeout=TIMEOUT) for _ in range(count))
+        assert api.ask([say(image_part(f"{host.url}/a.png"), DESCRIBE)]).content == RED_CIRCLE
+        assert not host.went.acquire(blocking=False)
+    # Sooner than the ten seconds after which a silent host is given up anyway.
+    assert all(host.went.acquire(timeout=5) for _ in range(count))
+
+
+def test_a_download_does_not_delay_the_servers_end(host):
+    with Server("tiny", *SMALL, "--allowed-media-domains", "127.0.0.1") as server, server.connect() as client:
+        client.sendall(raw_post(CHAT, {"messages": [say(image_part(f"{host.url}/silent"))]}))
+        assert host.came.acquire(timeout=TIMEOUT)
+        server.process.terminate()
+        assert server.process.wait(5) == 0
