@@ -264,8 +264,8 @@ class HashBackend : public Backend {
 
   uint64_t extra_of(int row) const {
     uint64_t embedding = 0;
-    if (const auto found = std::ranges::equal_range(plan_.embedded_rows, row)) {
-      const auto index = found.begin() - plan_.embedded_rows.begin();
+    if (std::ranges::binary_search(plan_.embedded_rows, row)) {
+      const auto index = std::ranges::lower_bound(plan_.embedded_rows, row) - plan_.embedded_rows.begin();
       std::memcpy(&embedding, &plan_.embeddings[index * kEmbeddingWidth], sizeof(embedding));
     }
     return row_extra(plan_.rope_shifts.empty() ? RopeShift() : plan_.rope_shifts[row], embedding);
