@@ -1,6 +1,10 @@
 // Measures what an FP8 cache and the FP8 draft head change in a trained model's predictions of some texts.
 //
 //   build/accuracy_bench HuggingFaceTB/SmolLM2-135M-Instruct prose.txt code.txt
+//
+// Or how far the model is from the log-probabilities that `llama-perplexity --kl-divergence-base` has saved.
+//
+//   build/accuracy_bench model-Q4_K_M.gguf --base f32.kld
 
 #include <fmt/core.h>
 
@@ -26,6 +30,7 @@ constexpr int kChunkRows = 256;
 struct Options {
   std::string model;
   std::vector<std::string> texts;
+  std::string base;
   bool uses_cuda = false;
   int window = 4096;
   int num_windows = 4;
@@ -108,7 +113,7 @@ class Tally {
   }
 
   void print(std::string_view name) const {
-    fmt::print("  {:9} perplexity {:.4f}, KL divergence {:.5f}, same top token in {} of {} ({:.2f}%)\n", name,
+    fmt::print("  {:9} perplexity {:.4f}, KL divergence {:.6f}, same top token in {} of {} ({:.2f}%)\n", name,
                std::exp(loss_ / num_tokens_), divergence_ / num_tokens_, num_same_, num_tokens_,
                100. * num_same_ / num_tokens_);
   }
@@ -145,7 +150,57 @@ std::vector<Tally> measure(std::span<Variant> variants, std::span<const TokenId>
   return tallies;
 }
 
+template <typename T>
+std::vector<T> read_array(std::istream& file, size_t count) {
+  std::vector<T> values(count);
+  if (!file.read(reinterpret_cast<char*>(values.data()), static_cast<std::streamsize>(count * sizeof(T)))) {
+    throw Error("the base file is missing or cut short");
+  }
+  return values;
+}
+
+// The file has the tokens of some windows, then a row for each of the second half of their predictions: a
+// step, the lowest log-probability, and 16 bits for each token.
+void compare_with_base(Options options) {
+  std::ifstream file(options.base, std::ios::binary);
+  const std::vector<char> magic = read_array<char>(file, 8);
+  const std::vector<int32_t> sizes = read_array<int32_t>(file, 3);
+  const Checkpoint checkpoint(find_model(options.model, {.weights = true}));
+  const size_t vocab_size = checkpoint.config().vocab_size;
+  if (std::string_view(magic.data(), magic.size()) != "_logits_" ||
+      sizes[1] != checkpoint.config().vocab_size) {
+    throw Error("{} does not hold log-probabilities for this vocabulary", options.base);
+  }
+  const int window = options.window = sizes[0];
+  const std::vector<TokenId> tokens = read_array<TokenId>(file, static_cast<size_t>(window) * sizes[2]);
+  Variant variant(options, checkpoint.config(), checkpoint.tensors(), KvFormat::kBf16);
+  Tally tally;
+  std::vector<float> logits;
+  std::vector<float> base(vocab_size);
+  for (size_t index = 0; index < tokens.size(); ++index) {
+    const int position = static_cast<int>(index % window);
+    if (position % kChunkRows == 0) {
+      logits =
+          variant.logits(std::span(tokens).subspan(index, std::min(kChunkRows, window - position)), position);
+    }
+    if (position < window / 2 || position == window - 1) continue;
+    const std::vector<float> coding = read_array<float>(file, 2);
+    const std::vector<uint16_t> steps = read_array<uint16_t>(file, round_up<size_t>(vocab_size, 2));
+    for (size_t i = 0; i < vocab_size; ++i) {
+      // As llama-perplexity does, this leaves out tokens at and near the file's floor.
+      base[i] = coding[0] * static_cast<float>(steps[i]) + coding[1];
+      if (base[i] <= -16) base[i] = -1000;
+    }
+    const std::span own = std::span(logits).subspan(position % kChunkRows * vocab_size, vocab_size);
+    to_logprobs(own);
+    tally.add(own, base, tokens[index + 1]);
+  }
+  tally.print("model");
+}
+
 void run(const Options& options) {
+  if (!options.base.empty()) return compare_with_base(options);
+  if (options.texts.empty()) throw Error("name some texts, or --base");
   const Checkpoint checkpoint(find_model(options.model, {.weights = true, .tokenizer = true}));
   const Tokenizer tokenizer = Tokenizer::load(checkpoint.path());
   const ModelConfig& config = checkpoint.config();
@@ -180,7 +235,8 @@ int main(int argc, char** argv) try {
   qwick::Options options;
   app.option_defaults()->always_capture_default();
   app.add_option("model", options.model, "A folder, a hub name or 'tiny'")->required();
-  app.add_option("texts", options.texts, "UTF-8 files")->required()->check(CLI::ExistingFile);
+  app.add_option("texts", options.texts, "UTF-8 files")->check(CLI::ExistingFile);
+  app.add_option("--base", options.base, "Compare with this file of llama-perplexity's instead");
   app.add_flag("--cuda", options.uses_cuda, "Run on the GPU");
   app.add_option("--window", options.window, "Tokens of one context")->check(CLI::Range(256, 1 << 20));
   app.add_option("--windows", options.num_windows, "The most contexts of one text")

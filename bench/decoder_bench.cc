@@ -53,8 +53,8 @@ struct Workload {
   double token_operations = 0;  // two for each active weight outside the head
   double common_bytes = 0;      // read by every step
   double routed_bytes = 0;
-  double chosen_share = 0;  // of the routed experts, by one token
-  bool is_fp8 = false;
+  double chosen_share = 0;                    // of the routed experts, by one token
+  WeightFormat format = WeightFormat::kBf16;  // integer or FP8, if any matrix is
 
   explicit Workload(const Checkpoint& checkpoint) {
     const ModelTensors& tensors = checkpoint.tensors();
@@ -81,7 +81,7 @@ struct Workload {
     for (const StoredMatrix* matrix : matrices) {
       token_operations += 2 * active_share * matrix->rows() * matrix->columns();
       bytes += static_cast<double>(matrix->bytes());
-      is_fp8 = is_fp8 || matrix->parts.front().format == WeightFormat::kFp8Block;
+      format = std::max(format, matrix->parts.front().format);
     }
   }
 
@@ -222,7 +222,7 @@ void run(const Options& options) {
   const Workload workload(checkpoint);
   const std::unique_ptr<Backend> backend = open_backend(options.device);
   const DeviceRates rates = backend->measure_rates();
-  const double peak = workload.is_fp8 ? rates.fp8_operations_per_second : rates.bf16_operations_per_second;
+  const double peak = rates.operations_per_second(workload.format);
   fmt::print("{}\nlimits: read {:.1f} GB/s, multiply {:.0f} GOP/s\n", backend->traits().description,
              rates.read_bytes_per_second / 1e9, peak / 1e9);
 

@@ -7,7 +7,6 @@
 #include <span>
 #include <stdexcept>
 #include <string>
-#include <stdexcept>
 #include <vector>
 
 #include "backend/step_rules.h"
@@ -92,6 +91,7 @@ struct BackendTraits {
   int default_max_picture_tokens = 0;  // 0 for as many as the model allows
   bool has_own_memory = false;         // transfers to and from the host are possible
   bool grows_on_demand = false;        // caches take memory only as they are used
+  bool reads_mapped_weights = false;   // it honours StoredRows::stays_mapped
 };
 
 struct DeviceMemory {
@@ -103,7 +103,13 @@ struct DeviceMemory {
 struct DeviceRates {
   double read_bytes_per_second = 0;
   double bf16_operations_per_second = 0;
-  double fp8_operations_per_second = 0;  // the BF16 rate where there is no faster one
+  double fp8_operations_per_second = 0;   // the BF16 rate where there is no faster one
+  double int8_operations_per_second = 0;  // 0 where integer weights are multiplied in BF16
+
+  double operations_per_second(WeightFormat format) const {
+    if (is_integer(format) && int8_operations_per_second > 0) return int8_operations_per_second;
+    return format == WeightFormat::kFp8Block ? fp8_operations_per_second : bf16_operations_per_second;
+  }
 };
 
 class VisionBackend;
@@ -137,6 +143,17 @@ class Backend {
   // These copy; the source may go once they return.
   virtual std::unique_ptr<Matrix> load_matrix(const StoredMatrix& stored) = 0;
   virtual std::unique_ptr<Vector> load_vector(std::span<const float> values) = 0;
+
+  // What load_matrix takes.
+  virtual size_t matrix_bytes(const StoredMatrix& stored) const { return stored.bytes(); }
+
+  // What the back end's own stand-in for the head in drafts takes, or 0 if it has none.
+  virtual size_t draft_head_bytes(const StoredMatrix& /*head*/) const { return 0; }
+  // With it, project_logits gives only the likeliest logits exactly. `loaded` is the same head, and must
+  // outlive it.
+  virtual std::unique_ptr<Matrix> load_draft_head(const StoredMatrix& /*head*/, const Matrix& /*loaded*/) {
+    return nullptr;
+  }
 
   // New memory holds anything, NaN included. The delta rule's state is FP32. Transfers cover every cache
   // made here, so all are made before the first step and kept until after the last.

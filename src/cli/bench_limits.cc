@@ -31,8 +31,7 @@ MachineLimits::MachineLimits(ModelConfig config, const ModelTensors& tensors, co
 
 void MachineLimits::add(const StoredMatrix& matrix, Cost& cost) const {
   for (const StoredRows& part : matrix.parts) {
-    const double rate = part.format == WeightFormat::kFp8Block ? rates_.fp8_operations_per_second
-                                                               : rates_.bf16_operations_per_second;
+    const double rate = rates_.operations_per_second(part.format);
     cost.bytes += static_cast<double>(part.bytes());
     cost.row_seconds += 2.0 * part.rows * part.columns / rate;
   }

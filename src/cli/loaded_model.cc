@@ -8,6 +8,7 @@
 #include "chat/generation_defaults.h"
 #include "checkpoint/find_model.h"
 #include "cli/media_flags.h"
+#include "model/mapped_weights.h"
 #include "server/openai_request.h"
 
 namespace qwick {
@@ -88,8 +89,9 @@ LoadedModel::LoadedModel(const ModelOptions& options)
   };
   EngineOptions engine_options = options.engine;
   engine_options.language_model_only = !why_tower_is_unwanted(options).empty();
-  engine_ = std::make_unique<Engine>(*backend_, config, checkpoint_.tensors(), get_vocabulary, engine_options,
-                                     on_progress, checkpoint_.vision());
+  engine_ =
+      std::make_unique<Engine>(*backend_, config, leave_mapped_if_short(*backend_, checkpoint_.tensors()),
+                               get_vocabulary, engine_options, on_progress, checkpoint_.vision());
 
   served_.names = options.served_names.empty() ? std::vector{name_} : options.served_names;
   served_.engine = engine_.get();

@@ -7,17 +7,28 @@
 namespace qwick {
 namespace {
 
-size_t bytes_of(const AttentionTensors& tensors) { return tensors.input.bytes() + tensors.output.bytes(); }
-size_t bytes_of(const DeltaTensors& tensors) { return tensors.input.bytes() + tensors.output.bytes(); }
-size_t bytes_of(const FeedForwardTensors& tensors) {
-  return tensors.gate.bytes() + tensors.up.bytes() + tensors.down.bytes();
-}
-size_t bytes_of(const ExpertTensors& tensors) {
-  return tensors.router.bytes() + bytes_of(tensors.routed) + bytes_of(tensors.shared);
-}
-size_t bytes_of(const LayerTensors& tensors) {
-  const auto bytes = [](const auto& part) { return bytes_of(part); };
-  return std::visit(bytes, tensors.mixer) + std::visit(bytes, tensors.feed_forward);
+// What tensors take once they are loaded.
+struct LoadedBytes {
+  const Backend& backend;
+
+  size_t operator()(const StoredMatrix& matrix) const { return backend.matrix_bytes(matrix); }
+  size_t operator()(const AttentionTensors& tensors) const { return sum(tensors.input, tensors.output); }
+  size_t operator()(const DeltaTensors& tensors) const { return sum(tensors.input, tensors.output); }
+  size_t operator()(const FeedForwardTensors& tensors) const {
+    return sum(tensors.gate, tensors.up, tensors.down);
+  }
+  size_t operator()(const ExpertTensors& tensors) const {
+    return sum(tensors.router, tensors.routed, tensors.shared);
+  }
+  size_t operator()(const LayerTensors& tensors) const {
+    return std::visit(*this, tensors.mixer) + std::visit(*this, tensors.feed_forward);
+  }
+  size_t sum(const auto&... parts) const { return ((*this)(parts) + ...); }
+};
+
+size_t cheap_head_bytes(const Backend& backend, const StoredMatrix& head) {
+  const size_t own_bytes = backend.draft_head_bytes(head);
+  return own_bytes > 0 ? own_bytes : Fp8Copy::bytes(head);
 }
 
 }  // namespace
@@ -25,7 +36,8 @@ size_t bytes_of(const LayerTensors& tensors) {
 DecoderFootprint decoder_footprint(const Backend& backend, const ModelConfig& config,
                                    const ModelTensors& tensors, const StepLimits& limits) {
   DecoderFootprint footprint;
-  footprint.weight_bytes = tensors.embedding.bytes() + (tensors.head ? tensors.head->bytes() : 0);
+  const LoadedBytes bytes_of{backend};
+  footprint.weight_bytes = bytes_of(tensors.embedding) + (tensors.head ? bytes_of(*tensors.head) : 0);
   for (const LayerTensors& layer : tensors.layers) footprint.weight_bytes += bytes_of(layer);
 
   const size_t rows = limits.max_rows;
@@ -44,7 +56,7 @@ DecoderFootprint decoder_footprint(const Backend& backend, const ModelConfig& co
   if (limits.has_mtp_layer) {
     const MtpTensors& mtp = tensors.mtp.value();
     footprint.weight_bytes +=
-        mtp.input.bytes() + bytes_of(mtp.layer) + Fp8Copy::bytes(tensors.head_or_embedding());
+        bytes_of(mtp.input) + bytes_of(mtp.layer) + cheap_head_bytes(backend, tensors.head_or_embedding());
     footprint.scratch_bytes +=
         rows * config.hidden_size *
         (backend.activation_bytes(Precision::kFull) + 2 * backend.activation_bytes(Precision::kWorking));
@@ -61,7 +73,7 @@ class Decoder::Loader {
 
   std::unique_ptr<Matrix> matrix(const StoredMatrix& stored) {
     auto loaded = backend_.load_matrix(stored);
-    if (on_progress_) on_progress_(stored.bytes());
+    if (on_progress_) on_progress_(backend_.matrix_bytes(stored));
     return loaded;
   }
 
@@ -79,7 +91,7 @@ class Decoder::Loader {
     return layer;
   }
 
-  Mtp mtp(const ModelTensors& tensors, int max_rows) {
+  Mtp mtp(const ModelTensors& tensors, const Matrix& loaded_head, int max_rows) {
     const MtpTensors& own = tensors.mtp.value();
     const int hidden_size = own.input.rows();
     Mtp mtp{vector(own.embedding_norm), vector(own.hidden_norm), matrix(own.input), layer(own.layer),
@@ -88,7 +100,9 @@ class Decoder::Loader {
         1;  // no hidden state comes before position 0
     // The head is most of a draft's bytes. Drafts are checked with the true one, so a rounded copy will do.
     const StoredMatrix& head = tensors.head_or_embedding();
-    if (Fp8Copy::bytes(head) > 0) mtp.cheap_head = matrix(Fp8Copy(head).matrix());
+    mtp.cheap_head = backend_.load_draft_head(head, loaded_head);
+    if (mtp.cheap_head && on_progress_) on_progress_(backend_.draft_head_bytes(head));
+    if (!mtp.cheap_head && Fp8Copy::bytes(head) > 0) mtp.cheap_head = matrix(Fp8Copy(head).matrix());
     mtp.hidden = backend_.make_hidden_cache();
     mtp.pairs = backend_.make_activations(max_rows, 2 * hidden_size, Precision::kWorking);
     mtp.residual = backend_.make_activations(max_rows, hidden_size, Precision::kFull);
@@ -139,7 +153,7 @@ Decoder::Decoder(Backend& backend, const ModelConfig& config, const ModelTensors
   for (const LayerTensors& layer : tensors.layers) layers_.push_back(load.layer(layer));
   final_norm_ = load.vector(tensors.final_norm);
   if (tensors.head) head_ = load.matrix(*tensors.head);
-  if (limits.has_mtp_layer) mtp_ = load.mtp(tensors, limits.max_rows);
+  if (limits.has_mtp_layer) mtp_ = load.mtp(tensors, head(), limits.max_rows);
 
   const auto mixer_activations = [&](const auto& shape) {
     return MixerActivations{

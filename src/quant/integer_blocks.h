@@ -206,7 +206,7 @@ constexpr IntegerRun q6_k(const uint8_t* block, int index) {
   for (int i = 0; i < 8; ++i) {
     run.codes[i] = fields(low + 4 * i, index / 2 % 2 * 4, 4) | fields(high + 4 * i, index % 4 * 2, 2) << 4;
   }
-  for (int h = 0; h < 2; ++h) run.scales[h] = static_cast<int8_t>(block[192 + 2 * index + h]);
+  for (int h = 0; h < 2; ++h) run.scales[h] = (block[192 + 2 * index + h] ^ 128) - 128;
   return run;
 }
 
@@ -344,12 +344,6 @@ constexpr IntegerRun decode_run(WeightFormat format, const uint8_t* block, int i
     case WeightFormat::kMxfp4: return blocks::mxfp4(block);
     default: return {};
   }
-}
-
-constexpr float run_weight(WeightFormat format, const IntegerRun& run, int i) {
-  const float scale = run.unit * static_cast<float>(run.scales[i / 16]);
-  return scale * static_cast<float>(level(format, run.code(i))) +
-         run.offset_unit * static_cast<float>(run.offsets[i / 16]);
 }
 
 }  // namespace qwick

@@ -43,12 +43,19 @@ void decode_values(WeightFormat format, const std::byte* values, std::span<float
     return;
   }
   const FormatInfo info = format_info(format);
+  float levels[256];
+  for (int code = 0; code < 1 << integer_traits(format).code_bits; ++code)
+    levels[code] = static_cast<float>(level(format, code));
   for (size_t first = 0; first < out.size(); first += kRunValues) {
     const auto* block =
         reinterpret_cast<const uint8_t*>(values) + first / info.block_values * info.block_bytes;
     const IntegerRun run =
         decode_run(format, block, static_cast<int>(first % info.block_values / kRunValues), kCodebooks);
-    for (int i = 0; i < kRunValues; ++i) out[first + i] = run_weight(format, run, i);
+    for (int half = 0; half < 2; ++half) {
+      const float scale = run.unit * static_cast<float>(run.scales[half]);
+      const float offset = run.offset_unit * static_cast<float>(run.offsets[half]);
+      for (int i = 16 * half; i < 16 * half + 16; ++i) out[first + i] = scale * levels[run.code(i)] + offset;
+    }
   }
 }
 
@@ -85,20 +92,25 @@ StoredRows StoredRows::rounded_to(WeightFormat narrow) const {
   return rounded;
 }
 
+bool StoredRows::can_round_to_q2_k() const {
+  return !grouped && !unrounded && num_scales() == 0 &&
+         columns % format_info(WeightFormat::kQ2K).block_values == 0;
+}
+
 void StoredRows::copy_values(int first, int count, std::byte* out) const {
   if (random) {
     return draw(format, *random, static_cast<size_t>(first) * columns, static_cast<size_t>(count) * columns,
                 out);
   }
   if (grouped) return copy_groups(*this, first, count, out);
-  if (unrounded) return copy_rounded(*this, first, count, out);
+  if (unrounded) return (format == WeightFormat::kQ2K ? copy_coarse : copy_rounded)(*this, first, count, out);
   const std::span source(values + first * row_bytes(), count * row_bytes());
   std::memcpy(out, source.data(), source.size());
   if (file != nullptr) file->release(source);
 }
 
 void StoredRows::copy_scales(std::span<float> out) const {
-  if (unrounded) return copy_rounding_scales(*this, out);
+  if (unrounded && !out.empty()) return copy_rounding_scales(*this, out);
   for (size_t i = 0; i < num_scales(); ++i) {
     out[i] = random ? random->row_scale(format) : float_at(scale_format, scales, i);
   }

@@ -16,7 +16,7 @@ struct GroupedLayout {
   enum class Kind {
     kGptq,  // codes [columns / n, total_rows]; scales [groups, total_rows]; zeros [groups, total_rows / n]
     kAwq,   // codes [columns, total_rows / n], a word holding rows 0 2 4 6 1 3 5 7; scales and zeros as
-           // GPTQ's, the zeros in that order too
+            // GPTQ's, the zeros in that order too
     kCompressedTensors,  // codes [total_rows, columns / n]; scales [total_rows, groups]; zeros
                          // [ceil(total_rows / n), groups]
   };
@@ -49,6 +49,7 @@ struct StoredRows {
   // With either of these, copy_values and copy_scales convert what the pointers hold into `format`.
   std::optional<GroupedLayout> grouped;   // `values` and `scales` are the whole tensors, laid out so
   std::optional<WeightFormat> unrounded;  // `values` are in this format; see rounded_to
+  bool stays_mapped = false;              // the back end keeps no copy, and reads these pointers at each use
 
   size_t row_bytes() const { return stored_bytes(format, columns); }
   size_t num_scales() const;
@@ -60,7 +61,9 @@ struct StoredRows {
 
   // A view of F32, BF16 or F16 rows that rounds them as they are copied: to kInt8Row, kFp8Row or, if they are
   // whole blocks, kFp8Block.
+  // Most rows, in integer formats too, can be rounded coarsely to kQ2K.
   StoredRows rounded_to(WeightFormat narrow) const;
+  bool can_round_to_q2_k() const;
 
   // Copies the stored bits of rows [first, first + count), then lets go of the file's pages, so that a loaded
   // model is never resident twice. Threads may call it at once.

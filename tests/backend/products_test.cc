@@ -35,6 +35,7 @@ class ProductCase {
         num_rows_(std::reduce(counts_.begin(), counts_.end())),
         gain_(random_.normals(config_.hidden_size, 1, 0.3F)) {
     residual_.rows = Estimate(draw_rows(config_.hidden_size));
+    residual_.may_have_power_steps = !is_on_cuda();
     for (const int count : counts_) {
       if (count <= kMaxShortRows || !is_on_cuda()) residual_.first_fp8_row += count;
     }
@@ -85,7 +86,8 @@ class ProductCase {
   void mixer_output(WeightFormat format) {
     const int width = config_.attention.output_width();
     const StoredMatrix weights = store_.draw(format, config_.hidden_size, width);
-    const Operand mixed{Estimate(rounded(draw_rows(width))), residual_.first_fp8_row};
+    const Operand mixed{Estimate(rounded(draw_rows(width))), residual_.first_fp8_row,
+                        residual_.may_have_power_steps};
     const Estimate expected = added(product(mixed, weights).allow(kBf16Rounding), residual_.rows.exact);
 
     run("project_add", [&](Rig& rig, Verdict& verdict) {
@@ -175,6 +177,48 @@ class ProductCase {
       }
     });
   }
+
+  // Each row's likeliest token is planted in the head, and its logit must be the true head's.
+  void draft_head(WeightFormat format) {
+    const StoredMatrix head = store_.draw(format, config_.vocab_size, config_.hidden_size);
+    const auto token_of = [&](int row) { return config_.vocab_size - 1 - 1009 * row; };
+    for (int row = 0; row < num_rows_; ++row) {
+      const std::vector<float> weights = head.parts[0].slice(token_of(row), 1).decode();
+      for (int i = 0; i < config_.hidden_size; ++i)
+        residual_.rows.exact[row][i] = weights[i] + random_.normal(0, 0.1F);
+    }
+    Estimate expected = product(normed_residual(), head);
+    for (int row = 0; row < num_rows_; ++row) {
+      const float planted = expected.exact[row][token_of(row)];
+      std::fill_n(expected.exact[row], config_.vocab_size, std::nanf(""));
+      expected.exact[row][token_of(row)] = planted;
+    }
+
+    run("draft head", [&](Rig& rig, Verdict& verdict) {
+      Backend& backend = rig.backend();
+      const auto norm = backend.load_vector(gain_);
+      const auto loaded = backend.load_matrix(head);
+      const auto draft = backend.load_draft_head(head, *loaded);
+      ASSERT_NE(draft, nullptr);
+      EXPECT_LT(2 * backend.draft_head_bytes(head), head.bytes());
+      for_each_step([&](StepPlan plan, int first, int count) {
+        for (int row = 0; row < count; ++row) plan.logit_rows.push_back({.row = row, .target = 0});
+        rig.begin(plan);
+        rig.write(residual_.rows.exact.slice(first, count), rig.residual());
+        backend.project_logits(*rig.residual(), *norm, *draft, *rig.logits());
+        verdict.compare(fmt::format("{} rows", count), rig.read(rig.logits(), count),
+                        expected.slice(first, count));
+        rig.finish();
+      });
+    });
+  }
+
+  // For the matrices drawn from now on.
+  ProductCase& staying_mapped() {
+    store_.stays_mapped = true;
+    return *this;
+  }
+
   void vocabulary(WeightFormat format) {
     vocabulary(store_.draw(format, config_.vocab_size, config_.hidden_size));
   }
@@ -397,12 +441,37 @@ TEST(Products, QuantisedSmolLm2) {
   model.vocabulary(kQ80);
 }
 
+class CpuProducts : public testing::Test {
+  void SetUp() override {
+    if (is_on_cuda()) GTEST_SKIP() << "only the CPU has these";
+  }
+};
+
+TEST_F(CpuProducts, WeightsThatStayMapped) {
+  ProductCase model("mapped", small_blocks({256, 5, 2}), {1, 9, 110});
+  model.staying_mapped().experts(kQ4K, kIq2S, kQ6K, kFp8Block);
+  model.norm_project({{kQ80, 640}, {kFp8Row, 100}, {kBf16, 3}, {kF32, 3}}, Precision::kWorking, true);
+  model.vocabulary(kInt8Row);
+}
+
+TEST_F(CpuProducts, DraftHead) {
+  ModelConfig config = small_hybrid();
+  config.vocab_size = 33003;
+  ProductCase("Q6_K", config, {1, 3}).draft_head(kQ6K);
+  ProductCase("BF16", config, {2}).draft_head(kBf16);
+}
+
 TEST(Products, ExpertCounts) {
   ProductCase("FP8", small_hybrid({128, 256, 8}), ragged_counts()).experts(kFp8Block, kFp8Block);
   ProductCase("BF16", small_hybrid({64, kMaxExperts, 10}), ragged_counts()).experts(kBf16, kBf16);
   ProductCase("BF16", small_hybrid({192, 37, kMaxChosenExperts}), few_counts()).experts(kBf16, kBf16);
   ProductCase("FP8", small_hybrid({384, 4, 4}), few_counts()).experts(kFp8Block, kFp8Block);
   ProductCase("F16", small_hybrid({128, 3, 1}), few_counts()).experts(kF16, kF16);
+}
+
+// More rows than a block of any kernel has, and columns that end inside a slice.
+TEST(Products, QuantisedLongPrompt) {
+  ProductCase("Q4_K Q5_K Q8_0", small_blocks({1280}), {601}).dense(kQ4K, kQ5K, kQ80);
 }
 
 TEST(Products, Qwen35Small) {

@@ -18,6 +18,8 @@ namespace qwick::checks {
 struct Operand {
   Estimate rows;
   int first_fp8_row = 0;
+  // The CPU raises a run's step to a power of two if any of the weights have blocks of 256.
+  bool may_have_power_steps = false;
 };
 
 Operand normed(Operand residual, std::span<const float> gain, float epsilon);

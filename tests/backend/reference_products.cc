@@ -38,12 +38,15 @@ std::vector<std::vector<Choice>> route(const Table& scores, const FeedForwardSha
 }
 
 // A run's largest magnitude becomes 127 steps, and each value errs uniformly by up to half of one.
-Estimate allow_int8(Estimate rows) {
+Estimate allow_int8(Estimate rows, bool has_power_steps) {
   constexpr size_t kRun = 32;
   for (size_t first = 0; first < rows.exact.values.size(); first += kRun) {
     float largest = 0;
     for (size_t i = first; i < first + kRun; ++i) largest = std::max(largest, std::abs(rows.exact.values[i]));
-    for (size_t i = first; i < first + kRun; ++i) rows.variance.values[i] += square(largest / 127) / 12;
+    // The back end's own largest is a little off, and may lie just past a power of two.
+    const float step =
+        has_power_steps ? std::exp2(std::ceil(std::log2(1.02F * largest / 127))) : largest / 127;
+    for (size_t i = first; i < first + kRun; ++i) rows.variance.values[i] += square(step) / 12;
   }
   return rows;
 }
@@ -81,7 +84,11 @@ Estimate product(const Operand& in, const StoredMatrix& weights, Loop loop) {
   // One more rounding stands for FP32 sums in any order, and for a weight scaled or narrowed to BF16.
   const Estimate as_bf16 = Estimate(in.rows).allow(kBf16Rounding);
   const Estimate as_fp8 = Estimate(as_bf16).allow(kFp8Rounding);
-  const Estimate as_int8 = allow_int8(as_bf16);
+  const auto has_large_blocks = [](const StoredRows& part) {
+    return format_info(part.format).block_values == 256;
+  };
+  const Estimate as_int8 =
+      allow_int8(as_bf16, in.may_have_power_steps && std::ranges::any_of(weights.parts, has_large_blocks));
 
   const std::vector<StoredRows> blocks = row_blocks(weights);
   std::vector<int> first_columns{0};
@@ -113,7 +120,8 @@ Estimate product(const Operand& in, const StoredMatrix& weights, Loop loop) {
 
 Estimate feed_forward(const Operand& in, const FeedForwardTensors& weights, Loop loop) {
   const Estimate gates = product(in, weights.gate, loop).allow(kBf16Rounding);
-  Operand hidden{product(in, weights.up, loop).allow(kBf16Rounding), in.first_fp8_row};
+  Operand hidden{product(in, weights.up, loop).allow(kBf16Rounding), in.first_fp8_row,
+                 in.may_have_power_steps};
   for (size_t i = 0; i < gates.exact.values.size(); ++i) {
     const float gate = gates.exact.values[i];
     const float slope = sigmoid(gate) * (1 + gate * sigmoid(-gate));
@@ -132,7 +140,7 @@ Estimate mix_experts(const Operand& in, const Table& scores, const ExpertTensors
   std::vector<Estimate> outputs(shape.num_experts);
   parallel_for(shape.num_experts, [&](int expert) {
     if (choices[expert].empty()) return;
-    Operand gathered;
+    Operand gathered{.may_have_power_steps = in.may_have_power_steps};
     for (const Choice& choice : choices[expert]) {
       gathered.rows.append(in.rows.slice(choice.row, 1));
       if (choice.row < in.first_fp8_row) ++gathered.first_fp8_row;

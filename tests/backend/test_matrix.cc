@@ -44,7 +44,7 @@ std::byte* MatrixStore::allocate(size_t bytes) {
 StoredMatrix MatrixStore::draw(const std::vector<PartShape>& parts, int columns) {
   StoredMatrix matrix;
   for (const auto [format, rows] : parts) {
-    StoredRows part{.format = format, .rows = rows, .columns = columns};
+    StoredRows part{.format = format, .rows = rows, .columns = columns, .stays_mapped = stays_mapped};
     part.values = allocate(rows * part.row_bytes());
     if (part.num_scales() > 0) {
       part.scale_format = random_.below(2) == 0 ? WeightFormat::kF32 : WeightFormat::kBf16;

@@ -22,6 +22,8 @@ class MatrixStore {
   StoredMatrix draw(const std::vector<PartShape>& parts, int columns);
   StoredMatrix draw(WeightFormat format, int rows, int columns) { return draw({{format, rows}}, columns); }
 
+  bool stays_mapped = false;
+
  private:
   std::byte* allocate(size_t bytes);
 

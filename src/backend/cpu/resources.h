@@ -23,8 +23,8 @@ inline const float* floats_of(const Vector* vector) {
 
 // FP32 at either precision. Rows are padded to whole cache lines.
 struct FloatRows : Activations {
-  FloatRows(int max_rows, int row_width)
-      : width(row_width), stride(round_up(row_width, 16)), values(max_rows * stride) {}
+  FloatRows(int max_rows, int row_width, int padding = 0)
+      : width(row_width), stride(round_up(row_width, 16) + padding), values(max_rows * stride) {}
   float* row(int index) const { return values.data() + index * stride; }
 
   int width;

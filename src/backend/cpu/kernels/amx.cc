@@ -106,7 +106,7 @@ AmxSession::~AmxSession() { asm volatile("tilerelease"); }
 // Tiles 0 to 3 are the sums of 32 rows, 4 and 5 the rows, and 6 and 7 the weights.
 void AmxSession::multiply(const Operand& in, const Panel& panel, const TileProduct& product, int num_rows) {
   const int num_runs = product.num_columns / kRunValues;
-  HWY_ALIGN std::byte expanded[kSliceColumns / kRunValues * kRunBytes];
+  HWY_ALIGN std::byte expanded[kAmxSliceColumns / kRunValues * kRunBytes];
   const std::byte* weights = panel.format == WeightFormat::kBf16 ? panel.at(product.first_column) : expanded;
   for (int run = 0; run < num_runs && weights == expanded; ++run) {
     (is_integer(panel.format) ? expand_integers : expand_fp8)(panel, product.first_column + run * kRunValues,
@@ -116,6 +116,7 @@ void AmxSession::multiply(const Operand& in, const Panel& panel, const TileProdu
   const std::byte* ahead = product.lookahead.resume;
   const size_t ahead_lines = ceil_div<size_t>(panel_bytes(panel.format, product.num_columns),
                                               kCacheLineBytes * num_runs * ceil_div(num_rows, 2 * kAmxRows));
+  RowLookahead results = product.results;
   const ptrdiff_t stride = product.sums_stride * sizeof(float);
   for (int done = 0; done < num_rows; done += 2 * kAmxRows) {
     const int row = product.first_row + done;
@@ -137,6 +138,7 @@ void AmxSession::multiply(const Operand& in, const Panel& panel, const TileProdu
       multiply_tiles<2, 5, 6>();
       multiply_tiles<3, 5, 7>();
       for (size_t i = 0; i < ahead_lines; ++i, ahead += kCacheLineBytes) prefetch(ahead);
+      results.fetch(2);
     }
     store_tile<0>(upper, stride);
     store_tile<1>(upper + kLanes, stride);

@@ -5,6 +5,7 @@
 
 #include "backend/cpu/kernels/attention.h"
 #include "backend/cpu/kernels/delta_rule.h"
+#include "backend/cpu/kernels/draft_head.h"
 #include "backend/cpu/kernels/feed_forward.h"
 #include "backend/cpu/kernels/hidden_states.h"
 #include "backend/cpu/kernels/rates.h"
@@ -35,7 +36,8 @@ class CpuBackend : public Backend {
             .default_max_rows = 512,
             .default_num_slots = 32,
             .default_max_picture_tokens = 1024,
-            .grows_on_demand = true};
+            .grows_on_demand = true,
+            .reads_mapped_weights = true};
   }
 
   DeviceMemory memory() const override {
@@ -43,7 +45,7 @@ class CpuBackend : public Backend {
     return {host.total_bytes, host.free_bytes};
   }
 
-  DeviceRates measure_rates() override { return measure_host_rates(pool_); }
+  DeviceRates measure_rates() override { return measure_host_rates(extensions_, pool_); }
 
   size_t scratch_bytes(const ModelConfig& config, const StepLimits& limits) const override {
     return StepState::bytes(config, limits) + OperandBuffer::bytes(input_values(config, limits)) +
@@ -78,12 +80,25 @@ class CpuBackend : public Backend {
     return std::make_unique<PackedMatrix>(stored, extensions_, pool_);
   }
 
+  size_t matrix_bytes(const StoredMatrix& stored) const override { return PackedMatrix::bytes(stored); }
+
+  size_t draft_head_bytes(const StoredMatrix& head) const override {
+    const std::optional coarse = DraftHead::coarse_view(head);
+    return coarse ? PackedMatrix::bytes(*coarse) : 0;
+  }
+
+  std::unique_ptr<Matrix> load_draft_head(const StoredMatrix& head, const Matrix& loaded) override {
+    const std::optional coarse = DraftHead::coarse_view(head);
+    return coarse ? std::make_unique<DraftHead>(*coarse, packed(loaded), extensions_, pool_) : nullptr;
+  }
+
   std::unique_ptr<Vector> load_vector(std::span<const float> values) override {
     return std::make_unique<FloatVector>(values);
   }
 
   std::unique_ptr<Activations> make_activations(int max_rows, int width, Precision /*precision*/) override {
-    return std::make_unique<FloatRows>(max_rows, width);
+    // Rows that are a power of two apart would drive one another from the caches.
+    return std::make_unique<FloatRows>(max_rows, width, width % 128 == 0 ? kLineWords : 0);
   }
 
   std::unique_ptr<KvCache> make_kv_cache(int num_pages) override {
@@ -185,11 +200,16 @@ class CpuBackend : public Backend {
   void project_logits(const Activations& residual, const Norm& norm, const Matrix& head,
                       Activations& logits) override {
     const std::span rows = step_.logit_rows();
-    const Operand in = input_for(head, static_cast<int>(rows.size()));
-    pool_.for_each_in_runs(in.num_rows(), [&](int index, int) {
-      in.put_normed(index, rows_of(residual).row(rows[index].row), floats_of(&norm), config_.norm_epsilon);
-    });
-    project(in, packed(head), {rows_of(logits).row(0), rows_of(logits).stride}, pool_);
+    const auto input = [&](const Matrix& weights) {
+      const Operand in = input_for(weights, static_cast<int>(rows.size()));
+      pool_.for_each_in_runs(in.num_rows(), [&](int index, int) {
+        in.put_normed(index, rows_of(residual).row(rows[index].row), floats_of(&norm), config_.norm_epsilon);
+      });
+      return in;
+    };
+    project(input(head), packed(head), {rows_of(logits).row(0), rows_of(logits).stride}, pool_);
+    if (const auto* draft = dynamic_cast<const DraftHead*>(&head))
+      draft->refine(input(draft->exact()), rows_of(logits), pool_);
   }
 
   void pair_with_previous(const Matrix& table, const Activations& residual, const PairingNorms& norms,

@@ -13,6 +13,9 @@ namespace qwick::cpu::HWY_NAMESPACE {
 namespace {
 
 constexpr int kSize = kDeltaHeadSize;
+constexpr int kLineValues = kCacheLineBytes / sizeof(float);
+// Rows of a state that are fetched before their use, when it comes from memory.
+constexpr int kRowsAhead = 16;
 using Head = float[kSize];
 using Ring = float[kRingTokens];
 
@@ -36,10 +39,10 @@ size_t key_head_bytes(const DeltaShape& shape) {
 }
 
 // sums[r] = keep * sums[r] + the sum over j of factors[r * kRowStride + j * kTermStride] * terms[j], for
-// kRows rows. With no `keep`, the old sums are not read.
-template <int kRows, int kRowStride, int kTermStride>
+// kRows rows. With no `keep`, the old sums are not read. It calls fetch(j) before each use of a term.
+template <int kRows, int kRowStride, int kTermStride, typename Fetch>
 HWY_INLINE void combine_rows(const float* factors, const Head* terms, int num_terms, const float* keep,
-                             Head* sums) {
+                             Head* sums, Fetch& fetch) {
   constexpr int kVectors = (HWY_REGISTERS == 32 ? 4 : 2) * (kRows <= 2 ? 2 : 1);
   for (int column = 0; column < kSize; column += kVectors * kLanes) {
     Floats tile[kRows][kVectors];
@@ -49,6 +52,7 @@ HWY_INLINE void combine_rows(const float* factors, const Head* terms, int num_te
       tile[i / kVectors][i % kVectors] = keep != nullptr ? hn::Mul(load(old), splat(*keep)) : splat(0);
     }
     for (int j = 0; j < num_terms; ++j) {
+      fetch(j);
       Floats term[kVectors];
       HWY_UNROLL(8)
       for (int i = 0; i < kVectors; ++i) term[i] = load(terms[j] + column + i * kLanes);
@@ -66,16 +70,44 @@ HWY_INLINE void combine_rows(const float* factors, const Head* terms, int num_te
   }
 }
 
-// The same for any even number of rows.
-template <int kRowStride, int kTermStride>
+struct FetchNothing {
+  HWY_INLINE void operator()(int /*term*/) const {}
+};
+
+HWY_INLINE void fetch_heads(const float* first, int count) {
+  for (int i = 0; i < count * kSize; i += kLineValues) prefetch(first + i);
+}
+
+// Heads here and there, which the hardware does not foresee, a line at a time.
+class ScatteredFetch {
+ public:
+  void add(const float* head) { heads_[num_heads_++] = head; }
+
+  HWY_INLINE void operator()(int /*term*/) {
+    constexpr unsigned kHeadLines = kSize / kLineValues;
+    if (num_fetched_ == num_heads_ * kHeadLines) return;
+    prefetch(heads_[num_fetched_ / kHeadLines] + num_fetched_ % kHeadLines * kLineValues);
+    ++num_fetched_;
+  }
+
+ private:
+  const float* heads_[5 * kRingTokens];
+  unsigned num_heads_ = 0;
+  unsigned num_fetched_ = 0;
+};
+
+// combine_rows for any even number of rows.
+template <int kRowStride, int kTermStride, typename Fetch = FetchNothing>
 void combine(const float* factors, int num_rows, const Head* terms, int num_terms, const float* keep,
-             Head* sums) {
+             Head* sums, Fetch fetch = {}) {
   int row = 0;
   for (; row + 6 <= num_rows; row += 6) {
-    combine_rows<6, kRowStride, kTermStride>(factors + row * kRowStride, terms, num_terms, keep, sums + row);
+    combine_rows<6, kRowStride, kTermStride>(factors + row * kRowStride, terms, num_terms, keep, sums + row,
+                                             fetch);
   }
   for (; row < num_rows; row += 2) {
-    combine_rows<2, kRowStride, kTermStride>(factors + row * kRowStride, terms, num_terms, keep, sums + row);
+    combine_rows<2, kRowStride, kTermStride>(factors + row * kRowStride, terms, num_terms, keep, sums + row,
+                                             fetch);
   }
 }
 
@@ -120,10 +152,17 @@ class HeadScan {
   }
 
   void run_short() {
-    // The weights have driven all of this from the caches, and it is not read in order.
-    const auto* bytes = reinterpret_cast<const std::byte*>(&own_);
-    for (size_t i = 0, size = key_head_bytes(layer_.shape); i < size; i += kCacheLineBytes)
-      prefetch(bytes + i);
+    // The weights have driven all of this from the caches.
+    fetch_convolution(key_channel(), own_.key_conv_inputs);
+    fetch_convolution(query_channel(), own_.query_conv_inputs);
+    fetch_heads(own_.keys[0], std::min(ring_size_ + sequence_.num_rows, kRingTokens));
+    for (int index = 0; index < std::ssize(value_heads_); ++index) {
+      const ValueHeadState& head = value_heads_[index];
+      prefetch(head.log_decays);
+      fetch_convolution(value_channel(index), head.conv_inputs);
+      fetch_heads(head.state[0], kRowsAhead);
+      fetch_heads(head.corrections[0], std::min(ring_size_ + sequence_.num_rows, kRingTokens));
+    }
     fold(sequence_.fold_until - sequence_.folded);
     append(0, sequence_.num_rows);
   }
@@ -244,7 +283,14 @@ class HeadScan {
     // What the state before each token recalls for its key and its query: first the folded part, then the
     // ring's.
     HWY_ALIGN Head recalled[2 * kRingTokens];
-    combine<kSize, 1>(probes[0], 2 * count, head.state, kSize, nullptr, recalled);
+    const auto recall = [&](const auto& fetch) HWY_ATTR {
+      combine<kSize, 1>(probes[0], 2 * count, head.state, kSize, nullptr, recalled, fetch);
+    };
+    if (sequence_.is_short()) {
+      recall([&](int row) HWY_ATTR { fetch_heads(head.state[std::min(row + kRowsAhead, kSize - 1)], 1); });
+    } else {
+      recall(rows_to_come(first + count, index));
+    }
     for (int i = 0; i < count; ++i) {
       const int entry = ring_size_ + i;
       HWY_ALIGN Ring factors[2];
@@ -265,6 +311,31 @@ class HeadScan {
       }
       write_output(first + i, value_head, output);
     }
+  }
+
+  void fetch_convolution(int channel, const Head* saved_inputs) const {
+    fetch_heads(floats_of(layer_.weights.conv.get()) + channel * kConvTaps, kConvTaps);
+    for (int index = 1 - kConvTaps; index < sequence_.num_rows; ++index) {
+      fetch_heads(saved_inputs[conv_entry(index + kConvRingTokens)], 1);
+    }
+  }
+
+  // What value head `index` reads and writes of a ringful of rows.
+  ScatteredFetch rows_to_come(int first, int index) const {
+    const int value_head = value_head_at(index);
+    ScatteredFetch fetch;
+    for (int row = first; row < std::min(first + kRingTokens, sequence_.num_rows); ++row) {
+      if (index == 0) {
+        fetch.add(projected(row) + query_channel());
+        fetch.add(projected(row) + key_channel());
+        prefetch(projected(row) + layer_.shape.a_offset() + value_head);
+        prefetch(projected(row) + layer_.shape.b_offset() + value_head);
+      }
+      fetch.add(projected(row) + value_channel(index));
+      fetch.add(projected(row) + layer_.shape.z_offset() + value_head * kSize);
+      fetch.add(layer_.out.row(sequence_.first_row + row) + value_head * kSize);
+    }
+    return fetch;
   }
 
   void write_output(int index, int value_head, const float* output) const {

@@ -112,6 +112,7 @@ HWY_INLINE void add_rows(const DecodedRun& run, const ByteLine* lines, float* ou
   constexpr IntegerLayout kLayout = integer_layout(kFormat);
   constexpr int kParts = kLayout.run_scales();
   constexpr int kOffsetParts = kLayout.has_offsets ? kParts : 0;
+  constexpr bool kHasPowerSteps = wants_power_steps(kFormat);
   constexpr int kZero = Dot::coding(kFormat).zero;
   Ints dots[kParts][kRows][kPanelVectors];
   HWY_UNROLL(2)
@@ -120,6 +121,10 @@ HWY_INLINE void add_rows(const DecodedRun& run, const ByteLine* lines, float* ou
     for (int row = 0; row < kRows; ++row) {
       Ints start = hn::Set(kInts, kZero == 0 ? 0 : lines[row].biases[kParts - 1 + part]);
       if constexpr (kZero % 128 != 0) start = hn::ShiftRight<std::countr_zero(128U / kZero)>(start);
+      if constexpr (kHasPowerSteps) {
+        const Ints anchor = hn::BitCast(kInts, splat(lines[row].anchor));
+        start = kZero == 0 ? anchor : hn::Add(start, anchor);
+      }
       HWY_UNROLL(4)
       for (Ints& dot : dots[part][row]) dot = start;
     }
@@ -127,22 +132,30 @@ HWY_INLINE void add_rows(const DecodedRun& run, const ByteLine* lines, float* ou
   }
   HWY_UNROLL(4)
   for (int row = 0; row < kRows; ++row) {
-    const Floats step_size = splat(lines[row].step_size);
+    const Floats step = splat(lines[row].step_size);
+    const Floats anchor = splat(lines[row].anchor);
     Floats run_sums[kParts];
     HWY_UNROLL(2)
     for (int part = 0; part < kParts; ++part) run_sums[part] = splat(lines[row].sums[kParts - 1 + part]);
     HWY_UNROLL(4)
     for (int i = 0; i < kPanelVectors; ++i) {
-      Floats scaled = hn::ConvertTo(kFloats, dots[0][row][i]);
-      if constexpr (kLayout.unit_kind != UnitKind::kNone) scaled = hn::Mul(scaled, run.scales[0][i]);
-      if constexpr (kParts == 2)
-        scaled = hn::MulAdd(hn::ConvertTo(kFloats, dots[1][row][i]), run.scales[1][i], scaled);
       float* place = out + row * stride + i * kLanes;
       Floats sum = load(place);
       HWY_UNROLL(2)
       for (int part = 0; part < kOffsetParts; ++part)
         sum = hn::MulAdd(run.offsets[part][i], run_sums[part], sum);
-      store(hn::MulAdd(scaled, step_size, sum), place);
+      HWY_UNROLL(2)
+      for (int part = 0; part < kParts; ++part) {
+        const Ints dot = dots[part][row][i];
+        if constexpr (kHasPowerSteps) {
+          sum = hn::MulAdd(hn::Sub(hn::BitCast(kFloats, dot), anchor), run.scales[part][i], sum);
+        } else if constexpr (kLayout.unit_kind == UnitKind::kNone) {
+          sum = hn::MulAdd(hn::ConvertTo(kFloats, dot), step, sum);
+        } else {
+          sum = hn::MulAdd(hn::ConvertTo(kFloats, dot), hn::Mul(step, run.scales[part][i]), sum);
+        }
+      }
+      store(sum, place);
     }
   }
 }
@@ -159,12 +172,14 @@ void multiply(const Operand& in, const Panel& panel, const TileProduct& product)
   const ptrdiff_t stride = product.sums_stride;
   float* const sums = product.sums;
   Lookahead ahead = product.lookahead;
+  RowLookahead results = product.results;
 
   const std::byte* end = panel.at(product.first_column + product.num_columns);
   for (const std::byte* block = panel.at(product.first_column); block < end; block += kLayout.block_bytes()) {
     HWY_UNROLL(1)
     for (int index = 0; index < kBlockRuns; ++index) {
       ahead.fetch<kRunBytes>();
+      results.fetch(4);
       DecodedRun run;
       RunDecoder<kFormat, Dot::coding(kFormat)>::decode(block, index, run);
       const ByteLine* const next_run = line + num_rows;
@@ -179,7 +194,33 @@ void multiply(const Operand& in, const Panel& panel, const TileProduct& product)
   }
 }
 
+template <typename Dot>
+double multiply_in_registers() {
+  constexpr int kRounds = 20'000;
+  constexpr int kRows = 4;
+  const volatile uint32_t unknown = blocks::kEachByte;
+  ByteLine lines[kRows] = {};
+  DecodedRun run;
+  for (auto& step : run.steps) {
+    for (Words& weights : step) weights = splat_word(unknown);
+  }
+  Ints sums[kRows][kPanelVectors] = {};
+  for (int round = 0; round < kRounds; ++round) {
+    asm volatile("" : "+m"(lines));
+    Dot::template add<WeightFormat::kQ4K, kRunSteps>(run, 0, lines, sums);
+  }
+  HWY_UNROLL(16)
+  for (int i = 0; i < kRows * kPanelVectors; ++i) {
+    [[maybe_unused]] const volatile int kept = hn::GetLane(sums[i / kPanelVectors][i % kPanelVectors]);
+  }
+  return 2.0 * kRounds * kRows * kPanelWidth * kRunValues;
+}
+
 }  // namespace
+
+double multiply_bytes_in_registers(bool has_byte_dot) {
+  return has_byte_dot ? multiply_in_registers<QuadDot<true>>() : multiply_in_registers<PlainDot>();
+}
 
 void multiply_band(const Operand& in, const Panel& panel, const TileProduct& product) {
   static constexpr auto kKernels = for_integer_formats([]<WeightFormat kFormat> {

@@ -4,6 +4,7 @@
 #include <array>
 
 #include "backend/cpu/buffer.h"
+#include "backend/cpu/kernels/byte_line.h"
 #include "backend/cpu/kernels/formats.h"
 #include "base/error.h"
 
@@ -23,49 +24,7 @@ constexpr int kFewestAmxRows = 24;
 using Depths = int;
 // With this bit too, and enough rows, AMX takes over from the kernels of depths 2 and 4.
 constexpr Depths kAmxAllowed = 8;
-
-// A run of one row's activations, rounded to int8. For AMX it holds them in BF16 instead.
-struct alignas(kCacheLineBytes) ByteLine {
-  static constexpr int kValues = 32;
-
-  uint32_t words[kValues / 4];
-  float step_size;  // of the rounding
-  // These are of the whole run, of its first half, and of its second.
-  float sums[3];      // of the rounded values
-  int32_t biases[3];  // -128 times the sums of the bytes, for weights that are made unsigned
-
-  HWY_INLINE void round(const float* values) {
-    constexpr int kVectors = kValues / kLanes;
-    // As integers the magnitudes keep their order, and a NaN is the largest.
-    Ints largest = hn::Zero(kInts);
-    HWY_UNROLL(8)
-    for (int i = 0; i < kVectors; ++i)
-      largest = hn::Max(largest, hn::BitCast(kInts, hn::Abs(load(values + i * kLanes))));
-    const Floats step = hn::Mul(hn::BitCast(kFloats, hn::MaxOfLanes(kInts, largest)), splat(1.F / 127));
-    const Floats factor = hn::Div(splat(1), hn::Max(step, splat(1e-30F)));
-
-    const hn::Rebind<int8_t, decltype(kInts)> bytes;
-    Ints halves = hn::Zero(kInts);  // the first's sum in the lower 16 bits
-    HWY_UNROLL(8)
-    for (int i = 0; i < kVectors; ++i) {
-      const Ints rounded = hn::NearestInt(hn::Mul(load(values + i * kLanes), factor));
-      hn::StoreU(hn::DemoteTo(bytes, rounded), bytes, reinterpret_cast<int8_t*>(words) + i * kLanes);
-      halves = hn::Add(halves, 2 * i < kVectors ? rounded : hn::ShiftLeft<16>(rounded));
-    }
-    const auto both = static_cast<uint32_t>(hn::ReduceSum(kInts, halves));
-    const int first = static_cast<int16_t>(both);
-    const int second = static_cast<int16_t>((both - first) >> 16);
-    step_size = hn::GetLane(step);
-    set_sum(0, first + second);
-    set_sum(1, first);
-    set_sum(2, second);
-  }
-
-  HWY_INLINE void set_sum(int index, int sum) {
-    sums[index] = step_size * static_cast<float>(sum);
-    biases[index] = -128 * sum;
-  }
-};
+constexpr Depths kPowerSteps = 16;  // see wants_power_steps
 
 // A view of activations laid out for products, in each wanted form. Rows are grouped in tiles of kTileRows,
 // the last of which may have fewer. A tile holds one cache line of each row, then the next line of each row.
@@ -92,7 +51,7 @@ class Operand {
     const size_t offset = static_cast<size_t>(first_row) * columns_;
     return {words_[0] + offset,
             words_[1] + (Bf16Format::kDepth == 2 ? offset / 2 : 0),
-            lines_ + offset / ByteLine::kValues,
+            lines_ + offset / kRunValues,
             num_rows,
             columns_,
             depths_};
@@ -108,35 +67,25 @@ class Operand {
 
   ByteLine* byte_line(int row, int column) const {
     const int first_row = row - row % kBandRows;
-    return lines_ + static_cast<size_t>(first_row) * (columns_ / ByteLine::kValues) +
-           column / ByteLine::kValues * band_rows(first_row) + (row - first_row);
+    return lines_ + static_cast<size_t>(first_row) * (columns_ / kRunValues) +
+           column / kRunValues * band_rows(first_row) + (row - first_row);
   }
 
-  // `column` and `count` are multiples of 32.
+  // `column` and `count` are whole runs.
   HWY_INLINE void put(int row, int column, const float* values, int count) const {
-    const int line_stride = tile_rows(row - row % kTileRows) * kLineWords;
-    if ((depths_ & 1) != 0) {
-      uint32_t* words = line<1>(row, column);
-      for (int i = 0; i < count; i += kLineWords, words += line_stride) {
-        for (int j = 0; j < kLineWords; j += kLanes)
-          hn::StoreU(hn::BitCast(kWords, load(values + i + j)), kWords, words + j);
-      }
+    put_in_tiles(row, column, values, count);
+    if (!has_lines()) return;
+    put_in_lines(
+        {values, kRunValues, byte_line(row, column), band_rows(row - row % kBandRows), count / kRunValues});
+  }
+
+  // The same for rows of one band.
+  void put_rows(int first_row, int num_rows, int column, const float* values, ptrdiff_t stride,
+                int count) const {
+    for (int i = 0; i < num_rows; ++i) put_in_tiles(first_row + i, column, values + i * stride, count);
+    for (int i = 0; i < count && has_lines(); i += kRunValues) {
+      put_in_lines({values + i, stride, byte_line(first_row, column + i), 1, num_rows});
     }
-    const int run_lines = band_rows(row - row % kBandRows);
-#if HWY_NATIVE_DOT_BF16
-    const auto put_pairs = [&](uint32_t* words, int stride) HWY_ATTR {
-      const hn::ScalableTag<hwy::bfloat16_t> pairs;
-      for (int i = 0; i < count; i += 2 * kLineWords, words += stride) {
-        const auto rounded = hn::OrderedDemote2To(pairs, load(values + i), load(values + i + kLanes));
-        hn::StoreU(hn::BitCast(kWords, rounded), kWords, words);
-      }
-    };
-    if (uses_amx()) return put_pairs(byte_line(row, column)->words, run_lines * kLineWords);
-    if ((depths_ & 2) != 0) put_pairs(line<2>(row, column), line_stride);
-#endif
-    if (!has_bytes()) return;
-    ByteLine* line = byte_line(row, column);
-    for (int i = 0; i < count; i += ByteLine::kValues, line += run_lines) line->round(values + i);
   }
 
   // A whole row, after RMS norm.
@@ -152,6 +101,32 @@ class Operand {
   }
 
  private:
+  bool has_lines() const { return has_bytes() || uses_amx(); }
+
+  HWY_INLINE void put_in_tiles(int row, int column, const float* values, int count) const {
+    if ((depths_ & 3) == 0) return;
+    const int line_stride = tile_rows(row - row % kTileRows);
+    if ((depths_ & 1) != 0) {
+      uint32_t* words = line<1>(row, column);
+      for (int i = 0; i < count; i += kLineWords, words += line_stride * kLineWords) {
+        for (int j = 0; j < kLineWords; j += kLanes)
+          hn::StoreU(hn::BitCast(kWords, load(values + i + j)), kWords, words + j);
+      }
+    }
+#if HWY_NATIVE_DOT_BF16
+    if ((depths_ & 2) == 0 || uses_amx()) return;
+    round_to_pairs({values, kRunValues, reinterpret_cast<ByteLine*>(line<2>(row, column)), line_stride,
+                    count / kRunValues});
+#endif
+  }
+
+  HWY_INLINE void put_in_lines(const RunSeries& runs) const {
+#if HWY_NATIVE_DOT_BF16
+    if (uses_amx()) return round_to_pairs(runs);
+#endif
+    round_to_bytes(runs, (depths_ & kPowerSteps) != 0);
+  }
+
   std::array<uint32_t*, 2> words_;  // by depth
   ByteLine* lines_;
   int num_rows_;
@@ -180,7 +155,7 @@ class OperandBuffer {
  private:
   static size_t num_pairs(size_t num_values) { return Bf16Format::kDepth == 2 ? num_values / 2 : 0; }
   // AMX reads whole tiles, past the last row too.
-  static size_t num_lines(size_t num_values) { return num_values / ByteLine::kValues + kBandRows; }
+  static size_t num_lines(size_t num_values) { return num_values / kRunValues + kBandRows; }
 
   Buffer<uint32_t> floats_;
   Buffer<uint32_t> pairs_;

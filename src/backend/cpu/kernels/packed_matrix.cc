@@ -41,12 +41,6 @@ void transpose(const std::byte* rows, int columns, std::byte* panel) {
   }
 }
 
-// Turns kPanelWidth stored rows into a panel.
-void pack_panel(WeightFormat format, const std::byte* rows, int columns, std::byte* panel) {
-  if (is_integer(format)) return pack_integers(format, rows, columns, panel);
-  visit_format(format, [&]<typename Format>(Format) { transpose<Format>(rows, columns, panel); });
-}
-
 // Not every FP8 decoder knows NaN, so the block or row that holds one gets it as its scale. Each scale covers
 // the next `count` values.
 void move_nans_to_scales(const std::byte* values, int count, std::span<float> scales) {
@@ -85,9 +79,18 @@ PackedMatrix::PackedMatrix(const StoredMatrix& stored, Extensions extensions, Th
     pack(run, segments_.emplace_back(Segment{format, num_rows, run.rows(), num_panels_}), pool);
     num_rows += run.rows();
     num_panels_ += ceil_div(run.rows(), kPanelWidth);
-    depths_ |= depth_of(format);
+    depths_ |= depth_of(format) | (wants_power_steps(format) ? kPowerSteps : 0);
   }
   if (extensions.has_amx && depths_ != 1) depths_ |= kAmxAllowed;
+}
+
+size_t PackedMatrix::bytes(const StoredMatrix& stored) {
+  size_t total = 0;
+  for (const StoredRows& part : stored.parts) {
+    if (!part.stays_mapped) total += part.rows * panel_bytes(part.format, part.columns) / kPanelWidth;
+    total += part.num_scales() * sizeof(float);
+  }
+  return total;
 }
 
 void PackedMatrix::pack(const StoredMatrix& stored, Segment& segment, ThreadPool& pool) const {
@@ -98,6 +101,11 @@ void PackedMatrix::pack(const StoredMatrix& stored, Segment& segment, ThreadPool
     part.copy_scales(std::span(segment.scales).last(part.num_scales()));
   }
   if (has_row_scales(format)) segment.scales.resize(static_cast<size_t>(num_panels) * kPanelWidth);
+  if (stored.parts.front().stays_mapped) {
+    segment.mapped = stored;
+    for (StoredRows& part : segment.mapped.parts) part.file = nullptr;  // so that its pages are not let go
+    return;
+  }
   const size_t packed_bytes = panel_bytes(format, columns_);
   segment.values = Buffer<std::byte>(num_panels * packed_bytes, Paging::kShared);
 
@@ -114,18 +122,35 @@ void PackedMatrix::pack(const StoredMatrix& stored, Segment& segment, ThreadPool
     std::byte* rows = spare.data() + thread * spare_bytes;
     copy_rows(stored, first * kPanelWidth, (end - first) * kPanelWidth, rows);
     for (int index = first; index < end; ++index, rows += kPanelWidth * row_bytes) {
-      std::byte* panel = segment.values.data() + index * packed_bytes;
-      pack_panel(format, rows, columns_, panel);
-      const std::span scales(segment.scales);
-      if (format == WeightFormat::kFp8Row) {
-        move_nans_to_scales(rows, columns_, scales.subspan(index * kPanelWidth, kPanelWidth));
-      } else if (format == WeightFormat::kFp8Block) {
-        const size_t count = columns_ / kFp8Block;
-        move_nans_to_scales(panel, kFp8Block * kPanelWidth,
-                            scales.subspan(index * kPanelWidth / kFp8Block * count, count));
-      }
+      pack_panel(segment, index, rows, segment.values.data() + index * packed_bytes);
     }
   });
+}
+
+void PackedMatrix::pack_panel(const Segment& segment, int index, const std::byte* rows,
+                              std::byte* panel) const {
+  if (is_integer(segment.format)) return pack_integers(segment.format, rows, columns_, panel);
+  visit_format(segment.format, [&]<typename Format>(Format) { transpose<Format>(rows, columns_, panel); });
+  const std::span scales(segment.scales);
+  if (segment.format == WeightFormat::kFp8Row) {
+    move_nans_to_scales(rows, columns_, scales.subspan(index * kPanelWidth, kPanelWidth));
+  } else if (segment.format == WeightFormat::kFp8Block) {
+    const size_t count = columns_ / kFp8Block;
+    move_nans_to_scales(panel, kFp8Block * kPanelWidth,
+                        scales.subspan(index * kPanelWidth / kFp8Block * count, count));
+  }
+}
+
+const std::byte* PackedMatrix::pack_mapped(const Segment& segment, int index, int place) const {
+  thread_local std::vector<std::byte> rows;
+  thread_local std::vector<ByteLine> places[kMaxBlockPanels];  // for their alignment
+  rows.resize(std::max(rows.size(), kPanelWidth * stored_bytes(segment.format, columns_)));
+  places[place].resize(
+      std::max(places[place].size(), panel_bytes(segment.format, columns_) / sizeof(ByteLine) + 1));
+  auto* panel = reinterpret_cast<std::byte*>(places[place].data());
+  copy_rows(segment.mapped, index * kPanelWidth, kPanelWidth, rows.data());
+  pack_panel(segment, index, rows.data(), panel);
+  return panel;
 }
 
 void PackedMatrix::decode_row(int row, float* out) const {

@@ -17,15 +17,19 @@ struct MatrixPanel : Panel {
   const float* output_scales = nullptr;  // [kPanelWidth], if the format has row scales
 };
 
+constexpr int kMaxBlockPanels = 4;  // that a thread multiplies at once
+
 // Weights in panels, at their stored width.
 class PackedMatrix : public Matrix {
  public:
   PackedMatrix(const StoredMatrix& stored, Extensions extensions, ThreadPool& pool);
+  static size_t bytes(const StoredMatrix& stored);
 
   int columns() const { return columns_; }
   int num_panels() const { return num_panels_; }
   Depths depths() const { return depths_; }
-  MatrixPanel panel(int index) const;
+  // If the weights stay mapped, this packs the panel into one of the calling thread's kMaxBlockPanels places.
+  MatrixPanel panel(int index, int place = 0) const;
 
   void decode_row(int row, float* out) const;
 
@@ -38,10 +42,13 @@ class PackedMatrix : public Matrix {
     int first_panel = 0;
     Buffer<std::byte> values;
     // Block FP8: [num_rows / kFp8Block, columns / kFp8Block]. Row scales: one for each output of the panels.
-    std::vector<float> scales;
+    mutable std::vector<float> scales;
+    StoredMatrix mapped;  // in place of `values`
   };
 
   void pack(const StoredMatrix& stored, Segment& segment, ThreadPool& pool) const;
+  void pack_panel(const Segment& segment, int index, const std::byte* rows, std::byte* panel) const;
+  const std::byte* pack_mapped(const Segment& segment, int index, int place) const;
 
   int columns_;
   bool has_byte_dot_;
@@ -50,10 +57,13 @@ class PackedMatrix : public Matrix {
   std::vector<Segment> segments_;
 };
 
-HWY_INLINE MatrixPanel PackedMatrix::panel(int index) const {
+HWY_INLINE MatrixPanel PackedMatrix::panel(int index, int place) const {
   const Segment& segment = *(std::ranges::upper_bound(segments_, index, {}, &Segment::first_panel) - 1);
   const int row = (index - segment.first_panel) * kPanelWidth;
-  const std::byte* values = segment.values.data() + row / kPanelWidth * panel_bytes(segment.format, columns_);
+  const std::byte* values =
+      segment.mapped.parts.empty()
+          ? segment.values.data() + row / kPanelWidth * panel_bytes(segment.format, columns_)
+          : pack_mapped(segment, row / kPanelWidth, place);
   const float* block_scales = segment.format == WeightFormat::kFp8Block
                                   ? &segment.scales[row / kFp8Block * (columns_ / kFp8Block)]
                                   : nullptr;

@@ -7,7 +7,6 @@ namespace qwick::cpu::HWY_NAMESPACE {
 namespace {
 
 // A block's sums, and a slice of its weights, stay in the second-level cache while its rows pass by.
-constexpr int kMaxBlockPanels = 4;
 constexpr int kMaxBlockRows = 3 * kBandRows;
 constexpr int kMaxAmxBlockRows = 6 * kBandRows;  // to expand the weights less often
 // The padding spreads a panel's sums over the sets of the first-level cache.
@@ -18,10 +17,12 @@ int max_block_rows(const Operand& in) { return in.uses_amx() ? kMaxAmxBlockRows 
 
 struct BlockPanel : MatrixPanel {
   const std::byte* next = nullptr;  // the panel that is likely to take this one's place in the next block
+  const float* results = nullptr;   // of row 0, if the rows' results lie evenly
+  size_t results_stride = 0;
 };
 
-HWY_INLINE BlockPanel block_panel(const MatrixPart& part, int index, int block_panels) {
-  const MatrixPanel panel = part.matrix.panel(part.first_panel + index);
+HWY_INLINE BlockPanel block_panel(const MatrixPart& part, int index, int block_panels, int place) {
+  const MatrixPanel panel = part.matrix.panel(part.first_panel + index, place);
   const int distance = part.panels_to_next != 0 ? part.panels_to_next : block_panels;
   return {panel, panel.values + distance * (panel.at(part.matrix.columns()) - panel.values)};
 }
@@ -46,6 +47,9 @@ struct Slice {
     const std::byte* next =
         &panel != &panels.back() ? (&panel + 1)->at(first_column) : following(panels.front());
     product.lookahead = Lookahead::streaming(panel.at(first_column), panel.at(end_column), next);
+    if (is_last() && panel.results != nullptr) {
+      product.results = {panel.results + row * panel.results_stride, panel.results_stride, count};
+    }
 #if HWY_TARGET == HWY_AVX3_ZEN4
     if (in.uses_amx() && depth_of(panel.format) != 1) return AmxSession::multiply(in, panel, product, count);
 #endif
@@ -62,7 +66,7 @@ struct Slice {
   }
 };
 
-// Calls finish(row, sums) for each row, with the sums of `panels` side by side.
+// Calls finish(row, count, sums) for rows of one band at a time, with the sums of `panels` side by side.
 template <typename Finish>
 void multiply_rows(const Operand& in, std::span<const BlockPanel> panels, int first_row, int num_rows,
                    const Finish& finish) {
@@ -72,8 +76,7 @@ void multiply_rows(const Operand& in, std::span<const BlockPanel> panels, int fi
   if (in.uses_amx()) amx.emplace();
 #endif
   const int pass_rows = in.uses_amx() ? num_rows : in.has_bytes() ? kBandRows : kTileRows;
-  // For AMX, a slice of one panel fits the first-level cache.
-  const int slice_columns = in.uses_amx()           ? kSliceColumns / 2
+  const int slice_columns = in.uses_amx()           ? kAmxSliceColumns
                             : num_rows <= kTileRows ? in.columns()
                                                     : kSliceColumns;
   for (int column = 0; column < in.columns(); column += slice_columns) {
@@ -89,8 +92,9 @@ void multiply_rows(const Operand& in, std::span<const BlockPanel> panels, int fi
         for (int row = 0; row < count; ++row, own += kSumsStride)
           scale(own, 1, panels[i].output_scales, kPanelWidth, own);
       }
-      for (int i = 0; i < count && slice.is_last(); ++i)
-        finish(first_row + done + i, pass_sums + i * kSumsStride);
+      for (int i = 0; i < count && slice.is_last(); i += kBandRows) {
+        finish(first_row + done + i, std::min(count - i, kBandRows), pass_sums + i * kSumsStride);
+      }
     }
   }
 }
@@ -144,18 +148,21 @@ void project_block(const Operand& in, const MatrixPart& weights, const Block& bl
   BlockPanel storage[kMaxBlockPanels];
   const std::span panels(storage, block.num_panels);
   for (int i = 0; i < block.num_panels; ++i) {
-    panels[i] = block_panel(weights, block.first_panel + i, block.num_panels);
+    panels[i] = block_panel(weights, block.first_panel + i, block.num_panels, i);
     panels[i].first_output -= weights.first_panel * kPanelWidth;
+    if (out.rows == nullptr) panels[i].results = out.values + panels[i].first_output;
+    panels[i].results_stride = out.stride;
   }
-  multiply_block(in, panels, block, [&](int row, const float* sums) HWY_ATTR {
-    float* values = out.values + (out.rows != nullptr ? out.rows[row] : row) * out.stride;
-    const float* addends = out.adds ? values : out.bias;
-    const float factor = out.row_weights != nullptr ? out.row_weights[row] : 1;
-    for (const BlockPanel& panel : panels) {
-      const int first = panel.first_output;
-      write_sums(sums, factor, addends != nullptr ? addends + first : nullptr, panel.num_outputs,
-                 values + first);
-      sums += kPanelWidth;
+  multiply_block(in, panels, block, [&](int first_row, int num_rows, const float* sums) HWY_ATTR {
+    for (int row = first_row; row < first_row + num_rows; ++row, sums += kSumsStride) {
+      float* values = out.values + (out.rows != nullptr ? out.rows[row] : row) * out.stride;
+      const float* addends = out.adds ? values : out.bias;
+      const float factor = out.row_weights != nullptr ? out.row_weights[row] : 1;
+      for (int i = 0; i < block.num_panels; ++i) {
+        const int first = panels[i].first_output;
+        write_sums(sums + i * kPanelWidth, factor, addends != nullptr ? addends + first : nullptr,
+                   panels[i].num_outputs, values + first);
+      }
     }
   });
 }
@@ -173,15 +180,18 @@ void project_gated_block(const Operand& in, const MatrixPart& gate, const Matrix
     const int count = std::min(block.num_panels - done, kMaxBlockPanels / 2);
     BlockPanel panels[kMaxBlockPanels];
     for (int i = 0; i < count; ++i) {
-      panels[i] = block_panel(gate, first_panel + i, count);
-      panels[count + i] = block_panel(up, first_panel + i, count);
+      panels[i] = block_panel(gate, first_panel + i, count, i);
+      panels[count + i] = block_panel(up, first_panel + i, count, count + i);
     }
     const int width = count * kPanelWidth;
-    multiply_block(in, std::span(panels, 2 * count), block, [&](int row, float* sums) HWY_ATTR {
-      for (int i = 0; i < width; i += kLanes)
-        store(hn::Mul(silu(load(sums + i)), load(sums + width + i)), sums + i);
-      out.put(row, first_panel * kPanelWidth, sums, width);
-    });
+    multiply_block(in, std::span(panels, 2 * count), block,
+                   [&](int first_row, int num_rows, float* sums) HWY_ATTR {
+                     for (float* row = sums; row < sums + num_rows * kSumsStride; row += kSumsStride) {
+                       for (int i = 0; i < width; i += kLanes)
+                         store(hn::Mul(silu(load(row + i)), load(row + width + i)), row + i);
+                     }
+                     out.put_rows(first_row, num_rows, first_panel * kPanelWidth, sums, kSumsStride, width);
+                   });
   }
 }
 

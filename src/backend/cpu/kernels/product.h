@@ -8,7 +8,7 @@ HWY_BEFORE_NAMESPACE();
 namespace qwick::cpu::HWY_NAMESPACE {
 
 // A block's outputs are whole runs of the next product's operand.
-constexpr int kFewestBlockPanels = ByteLine::kValues / kPanelWidth;
+constexpr int kFewestBlockPanels = kRunValues / kPanelWidth;
 
 struct Block {
   int first_row = 0;  // of a band

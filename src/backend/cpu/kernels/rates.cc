@@ -4,7 +4,7 @@
 #include <limits>
 
 #include "backend/cpu/buffer.h"
-#include "backend/cpu/kernels/formats.h"
+#include "backend/cpu/kernels/tile.h"
 #include "base/host_limits.h"
 
 HWY_BEFORE_NAMESPACE();
@@ -76,11 +76,18 @@ double measure_multiplying(ThreadPool& pool) {
          });
 }
 
+double measure_multiplying_bytes(bool has_byte_dot, ThreadPool& pool) {
+  const int count = 64 * pool.num_threads();
+  return count * multiply_bytes_in_registers(has_byte_dot) /
+         best_seconds(pool, count, [&](int, int) { multiply_bytes_in_registers(has_byte_dot); });
+}
+
 }  // namespace
 
-DeviceRates measure_host_rates(ThreadPool& pool) {
+DeviceRates measure_host_rates(Extensions extensions, ThreadPool& pool) {
   const double operations = measure_multiplying(pool);
-  return {measure_reading(pool), operations, operations};
+  return {measure_reading(pool), operations, operations,
+          measure_multiplying_bytes(extensions.has_byte_dot, pool)};
 }
 
 }  // namespace qwick::cpu::HWY_NAMESPACE

@@ -10,6 +10,7 @@ namespace qwick::cpu::HWY_NAMESPACE {
 
 // Products of many rows take this many columns at a time.
 constexpr int kSliceColumns = 1024;
+constexpr int kAmxSliceColumns = 512;  // of one panel, they fit the first-level cache
 
 struct Panel {
   WeightFormat format = WeightFormat::kBf16;
@@ -40,7 +41,7 @@ struct Lookahead {
             ceil_div(kCacheLineBytes * std::min(num_rows - first_row, kTileRows), num_rows)};
   }
 
-  // Fetches the next kSize bytes of a stream.
+  // Fetches the next kSize bytes of a stream, to the first-level cache.
   template <int kSize>
   HWY_INLINE void fetch() {
     if (end != nullptr && address >= end) {
@@ -48,8 +49,21 @@ struct Lookahead {
       end = nullptr;
     }
     HWY_UNROLL(32)
-    for (int i = 0; i < kSize; i += kCacheLineBytes) prefetch(address + i);
+    for (int i = 0; i < kSize; i += kCacheLineBytes) __builtin_prefetch(address + i);
     address += kSize;
+  }
+};
+
+// Where a panel's results are to go. Those rows lie far apart, so the hardware does not foresee them.
+struct RowLookahead {
+  const float* row = nullptr;
+  size_t stride = 0;
+  int num_rows = 0;
+
+  HWY_INLINE void fetch(int count) {
+    for (; count > 0 && num_rows > 0; --count, --num_rows, row += stride) {
+      for (int i = 0; i < kPanelWidth; i += kLineWords) prefetch(row + i);
+    }
   }
 };
 
@@ -61,12 +75,15 @@ struct TileProduct {
   int sums_stride = 0;
   bool adds = false;  // to what `sums` holds
   Lookahead lookahead;
+  RowLookahead results;
 };
 
 // For floating-point weights.
 void multiply_tile(const Operand& in, const Panel& panel, const TileProduct& product);
 // For integer weights. The lookahead must be a streaming one.
 void multiply_band(const Operand& in, const Panel& panel, const TileProduct& product);
+// Runs its multiplier alone, to measure the limit. Returns the number of operations.
+double multiply_bytes_in_registers(bool has_byte_dot);
 
 #if HWY_TARGET == HWY_AVX3_ZEN4
 // Holds this thread's AMX tiles.
@@ -77,8 +94,8 @@ class AmxSession {
   AmxSession(const AmxSession&) = delete;
   AmxSession& operator=(const AmxSession&) = delete;
 
-  // For BF16, FP8 and integer weights, and up to kSliceColumns. It writes sums for a multiple of 32 rows, and
-  // fetches as many weights as it uses from the lookahead's `resume`.
+  // For BF16, FP8 and integer weights, and up to kAmxSliceColumns. It writes sums for a multiple of 32 rows,
+  // and fetches as many weights as it uses from the lookahead's `resume`.
   static void multiply(const Operand& in, const Panel& panel, const TileProduct& product, int num_rows);
 };
 #endif
