@@ -7,6 +7,10 @@ namespace {
 constexpr int kThreads = 256;
 constexpr int kWarps = kThreads / kWarpSize;
 
+// Products go through their rows in order. Going backwards between two finds the last one's results in L2,
+// and leaves there what the next reads first.
+__device__ int backward_block() { return gridDim.x - 1 - blockIdx.x; }
+
 // A block for each patch, and a thread for each of its pixels.
 __global__ void __launch_bounds__(kPatchSide* kPatchSide)
     cut_kernel(VisionShape shape, PatchGrid grid, int first_patch, GroupFrames pixels, const float* positions,
@@ -41,8 +45,12 @@ __global__ void __launch_bounds__(kThreads)
     layer_norm_kernel(Rows<float> in, int num_rows, const float* gain, const float* bias, Rows<Bf16> out) {
   constexpr int kPassColumns = 4 * kWarpSize;
   release_successor();
+  if (const int column = threadIdx.x * kWarpSize; blockIdx.x == 0 && column < in.stride) {
+    prefetch_to_l2(gain + column);
+    prefetch_to_l2(bias + column);
+  }
   wait_for_predecessor();
-  const int row = blockIdx.x * kWarps + warp_index();
+  const int row = backward_block() * kWarps + warp_index();
   if (row >= num_rows) return;
   const int width = in.stride;
   float4 values[kMostVisionWidth / kPassColumns];
@@ -84,7 +92,7 @@ __global__ void __launch_bounds__(kHeadsAtOnce* kHeadSize)
   release_successor();
   const bool is_turned = blockIdx.y < 2;
   const int own_row = threadIdx.x % kCellSide;
-  const int patch = (range.first / kCellSide + blockIdx.x) * kCellSide + own_row;
+  const int patch = (range.first / kCellSide + backward_block()) * kCellSide + own_row;
   if (is_turned) {
     const int pair = threadIdx.x / kCellSide;
     const PatchPlace place = grid.place(patch);
