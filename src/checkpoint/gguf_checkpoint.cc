@@ -25,7 +25,7 @@ std::string read_companion(const GgufFile& model, const std::string& named, Comp
       const GgufFile file(path);
       if (named.empty()) expect_same_release(file, model);
       read(file);
-      spdlog::info("{}: {}", part, path);
+      if (named.empty()) spdlog::info("{}: {}", part, path);
       return "";
     } catch (const Error& failure) {
       if (!named.empty()) throw;

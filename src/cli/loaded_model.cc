@@ -19,7 +19,8 @@ ModelNeeds needs_of(const ModelOptions& options, const Backend& backend) {
   return {.weights = options.load_format != LoadFormat::kDummy,
           .tokenizer = !options.skips_tokenizer,
           .tower = overrides.mmproj.empty() && !overrides.language_model_only,
-          .mtp = overrides.mtp.empty(),
+          .mtp = overrides.mtp.empty() &&
+                 options.engine.speculation.value_or(Speculation{}).method != DraftMethod::kOff,
           // Rounding at most halves the weights.
           .memory_bytes = backend.memory().total_bytes * (overrides.quantization.empty() ? 1 : 2),
           .can_run_from_disk = !backend.traits().has_own_memory};
