@@ -28,16 +28,40 @@ function(qwick_unpack_xgrammar result)
   file(REMOVE_RECURSE ${scratch})
 endfunction()
 
-# Writes a copy of xgrammar's schema converter that has our rule for strings of bounded length.
+# Replaces what `pattern` matches in the variable `text`.
+function(qwick_amend pattern replacement)
+  string(REGEX REPLACE "${pattern}" "${replacement}" changed "${text}")
+  if(changed STREQUAL text)
+    message(FATAL_ERROR "xgrammar's source has no match for ${pattern}")
+  endif()
+  set(text "${changed}" PARENT_SCOPE)
+endfunction()
+
+function(qwick_write_amended path)
+  file(WRITE ${path}.new "${text}")
+  configure_file(${path}.new ${path} COPYONLY)
+endfunction()
+
+# Writes a copy of xgrammar's schema converter that has our rules for strings of bounded length.
 function(qwick_amend_converter original amended)
   file(READ ${original} text)
-  string(REGEX REPLACE "int32_t character =[^;]*;[^;]*spec.min_length, spec.max_length\\);[^;]*;"
-         "#include \"xgrammar_string_length.inc\"" changed "${text}")
-  if(changed STREQUAL text)
-    message(FATAL_ERROR "${original} has no rule for strings of bounded length where it was expected")
-  endif()
-  file(WRITE ${amended}.new "${changed}")
-  configure_file(${amended}.new ${amended} COPYONLY)
+  qwick_amend("int32_t character =[^;]*;[^;]*spec.min_length, spec.max_length\\);[^;]*;"
+              "#include \"xgrammar_string_length.inc\"")
+  qwick_amend("RegexExpression\\(.spec.pattern, /.json_string=./true\\)"
+              "[&] {\n#include \"xgrammar_pattern_length.inc\"\n}()")
+  qwick_write_amended(${amended})
+endfunction()
+
+# Writes a copy of xgrammar's compiler that can be interrupted: before each walk over the vocabulary it calls a
+# function from engine/grammar.cc, which may throw. Its cache of whole grammars would keep that exception, and the
+# engine has its own.
+function(qwick_amend_compiler original amended)
+  file(READ ${original} text)
+  qwick_amend("auto add_adaptive_token_mask = [^{]*{"
+              "std::function<void()> CompileCheckpoint();\nconst auto checkpoint = CompileCheckpoint();\n\\0 checkpoint();")
+  qwick_amend("grammar_level_cache_.Get\\(GrammarKey{grammar.ToString[^;]*;"
+              "no_cache_compiler_.CompileGrammar(grammar);")
+  qwick_write_amended(${amended})
 endfunction()
 
 function(qwick_add_xgrammar)
@@ -54,10 +78,13 @@ function(qwick_add_xgrammar)
   set(converter ${PROJECT_BINARY_DIR}/xgrammar/json_schema_converter.cc)
   qwick_amend_converter(${root}/cpp/json_schema_converter.cc ${converter})
   list(REMOVE_ITEM parsing ${matching} ${root}/cpp/json_schema_converter.cc)
+  set(compiler ${PROJECT_BINARY_DIR}/xgrammar/grammar_compiler.cc)
+  qwick_amend_compiler(${root}/cpp/grammar_compiler.cc ${compiler})
+  list(TRANSFORM matching REPLACE ".*/grammar_compiler.cc" ${compiler})
   # It has a constant of the same name as another file's.
   set_source_files_properties(${root}/cpp/converter_ext/minimax_m3.cc PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
   add_library(xgrammar_parsing OBJECT ${parsing} ${converter})
-  target_include_directories(xgrammar_parsing PRIVATE ${root}/cpp ${PROJECT_SOURCE_DIR}/cmake)
+  target_include_directories(xgrammar_parsing PRIVATE ${PROJECT_SOURCE_DIR}/cmake)
   target_compile_options(xgrammar_parsing PRIVATE -O1)
   add_library(xgrammar STATIC ${matching} $<TARGET_OBJECTS:xgrammar_parsing>)
   target_link_libraries(xgrammar PUBLIC Threads::Threads)
@@ -68,7 +95,7 @@ function(qwick_add_xgrammar)
     target_compile_definitions(${target} PRIVATE XGRAMMAR_ENABLE_CPPTRACE=0 XGRAMMAR_ENABLE_INTERNAL_CHECK=0
                                XGRAMMAR_LOG_CUSTOMIZE=1)
     target_include_directories(${target} SYSTEM PUBLIC ${root}/include ${root}/3rdparty/dlpack/include
-                               PRIVATE ${root}/3rdparty/picojson)
+                               PRIVATE ${root}/cpp ${root}/3rdparty/picojson)
   endforeach()
 endfunction()
 

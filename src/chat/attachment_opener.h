@@ -30,7 +30,7 @@ MediaOptions with_defaults(MediaOptions options, const MediaOptions& defaults);
 class AttachmentOpener {
  public:
   // For a model that cannot see. `reason` completes "it cannot see, since ...".
-  explicit AttachmentOpener(std::string reason = "the model has no vision tower");
+  explicit AttachmentOpener(std::string reason);
   AttachmentOpener(const AttachmentRules& rules, const MediaSizes& sizes);
 
   // Whether `open` may wait for another host, a disk or ffmpeg.

@@ -55,6 +55,41 @@ std::vector<std::string_view> split_branches(std::string_view pattern) {
   return branches;
 }
 
+struct FinalRepeat {
+  std::string_view before;  // the pattern up to the brace
+  int least = 0;
+  int most = 0;
+};
+
+// For a pattern that ends in {least,most}.
+std::optional<FinalRepeat> find_final_repeat(std::string_view pattern) {
+  const std::vector<std::string_view> atoms = split(pattern);
+  const auto brace = std::ranges::find(atoms.rbegin(), atoms.rend(), "{");
+  if (brace == atoms.rend()) return std::nullopt;
+  FinalRepeat repeat{{pattern.begin(), brace->begin()}};
+  std::string_view rest(brace->end(), pattern.end());
+  const auto take_count = [&](int& count, std::string_view follower) {
+    const auto [end, error] = std::from_chars(rest.begin(), rest.end(), count);
+    rest = {end, rest.end()};
+    return error == std::errc() && count >= 0 && take_tag(rest, follower);
+  };
+  if (!take_count(repeat.least, ",") || !take_count(repeat.most, "}")) return std::nullopt;
+  return rest.empty() && repeat.least <= repeat.most ? std::optional(repeat) : std::nullopt;
+}
+
+// Before a wildcard, a repeat need match no more than its least. Any more would only make the grammar
+// ambiguous.
+std::string cut_final_repeat(std::string_view pattern) {
+  const std::optional<FinalRepeat> repeat = find_final_repeat(pattern);
+  return repeat ? fmt::format("{}{{{}}}", repeat->before, repeat->least) : std::string(pattern);
+}
+
+// Two \u escapes may be one character, and \c takes a letter with it.
+bool is_one_character(std::string_view atom) {
+  return atom.size() == 1 ? std::string_view("()|*+?{}^$").find(atom) == atom.npos
+                          : !atom.starts_with("\\u") && atom != "\\c";
+}
+
 // kNotAscii also for a symbol that stands for several characters.
 int ascii_code(std::string_view symbol) {
   if (symbol.size() == 1) return symbol[0];
@@ -154,10 +189,27 @@ std::string open_pattern(std::string_view pattern) {
     const std::string_view before = std::ranges::count(atoms, "^") > 0 ? "" : kAnything;
     const std::string_view after = std::ranges::count(atoms, "$") > 0 || branch.empty() ? "" : kAnything;
     opened.push_back(before.empty() && after.empty() ? std::string(branch)
-                     : branch.empty()                ? std::string(before)
-                                                     : fmt::format("{}({}){}", before, branch, after));
+                     : branch.empty()
+                         ? std::string(before)
+                         : fmt::format("{}({}){}", before,
+                                       after.empty() ? std::string(branch) : cut_final_repeat(branch),
+                                       after));
   }
   return fmt::format("{}{}", flag, fmt::join(opened, "|"));
+}
+
+BoundedPattern bound_pattern(std::string_view pattern) {
+  constexpr int kMostUnrolled = 128;  // xgrammar gives each of these a mask of its own
+  std::string_view inner = pattern;
+  take_tag(inner, "^");
+  if (inner.ends_with("}$")) inner.remove_suffix(1);
+  const std::optional<FinalRepeat> repeat = find_final_repeat(inner);
+  if (!repeat || repeat->most <= kMostUnrolled) return {std::string(pattern)};
+  const std::vector<std::string_view> atoms = split(repeat->before);
+  const int64_t length = std::ssize(atoms) - 1 + repeat->most;
+  if (atoms.empty() || length > INT32_MAX || !std::ranges::all_of(atoms, is_one_character))
+    return {std::string(pattern)};
+  return {fmt::format("{}{{{},}}", repeat->before, repeat->least), length};
 }
 
 std::string narrow_pattern(std::string_view pattern, std::string_view excluded) {

@@ -371,7 +371,10 @@ class Simplifier {
       }
       if (length != nullptr) pass_over(length, " beside 'pattern'");
       if (rules_.has_bare_strings) return single("pattern", *pattern);
-      return single("pattern", Text::trusted(quote_pattern(open_pattern(pattern->as_text().view()))));
+      const auto [text, max_characters] = bound_pattern(open_pattern(pattern->as_text().view()));
+      Dict result = single("pattern", Text::trusted(quote_pattern(text)));
+      if (max_characters) result.set("maxLength", *max_characters);
+      return result;
     }
     if (length == nullptr) return member_text(schema, "format").empty() ? Dict() : *schema.get_dict();
     return constraints_of(schema, "format");

@@ -9,6 +9,7 @@
 
 #include "base/error.h"
 #include "chat/json_schema.h"
+#include "chat/schema_pattern.h"
 #include "chat/simple_schema.h"
 
 namespace qwick::tag {
@@ -50,14 +51,23 @@ inline std::string literal(std::string_view text) {
   return fmt::format(R"({{"type":"const_string","value":{}}})", quote_json(text));
 }
 
-inline std::string regex(std::string_view pattern) {
-  return fmt::format(R"({{"type":"regex","pattern":{}}})", quote_json(pattern));
-}
-
 // In EBNF, or else in Lark.
 inline std::string grammar(std::string_view text) {
   return fmt::format(R"({{"type":"grammar","syntax":"{}","grammar":{}}})",
                      text.find("::=") != text.npos ? "ebnf" : "lark", quote_json(text));
+}
+
+// As one automaton, since masks are slow wherever a token can run from one of xgrammar's rules into the next.
+inline std::string automaton(const std::string& pattern, std::optional<int64_t> max_characters = {}) {
+  return grammar(fmt::format("root ::= text\ntext{} ::= Regex({})",
+                             max_characters ? fmt::format("[max_chars={}]", *max_characters) : "",
+                             quote_json(pattern)));
+}
+
+inline std::string regex(std::string_view pattern) {
+  if (const BoundedPattern bounded = bound_pattern(pattern); bounded.max_characters)
+    return automaton(bounded.pattern, bounded.max_characters);
+  return fmt::format(R"({{"type":"regex","pattern":{}}})", quote_json(pattern));
 }
 
 // With -1 there is no most.

@@ -58,20 +58,13 @@ std::string write_text_step() {
   return "[^<]|" + write_false_starts() + write_other_tag({&kParameterCloser, 1});
 }
 
-// As one automaton, since masks are slow wherever a token can run from one of xgrammar's rules into the next.
-std::string write_automaton(const std::string& pattern, std::optional<int64_t> max_characters = {}) {
-  return tag::grammar(fmt::format("root ::= text\ntext{} ::= Regex({})",
-                                  max_characters ? fmt::format("[max_chars={}]", *max_characters) : "",
-                                  quote_json(pattern)));
-}
-
 // Any text, and its closing tag. A </parameter> inside it has something other than a call's next tag after
 // it.
 std::string write_free_value() {
   constexpr std::string_view kTags[] = {kParameterOpener, kParameterCloser, kFunctionCloser};
   const std::string inner_closer =
       fmt::format("({0}[{1}]*)+([^<{1}]|{2})", kParameterCloser, kBlankClass, write_other_tag(kTags));
-  return write_automaton(
+  return tag::automaton(
       fmt::format("({0}|{1})*{2}(\\n?{2})*", write_text_step(), inner_closer, kParameterCloser));
 }
 
@@ -86,7 +79,7 @@ std::string write_bounded_text(int64_t least, std::optional<int64_t> most) {
   }
   const std::string_view counted = !most || *most >= 2 * least ? "([^<]|<[^</])" : "[^<]";
   // xgrammar lets the text outgrow its limit unless it can end there, so it may end in part of the tag.
-  return write_automaton(
+  return tag::automaton(
       fmt::format("{}{{{}}}({})*{}", counted, least, write_text_step(), write_false_starts()), most);
 }
 

@@ -29,6 +29,13 @@ void LogMessageImpl(const std::string& /*file*/, int /*line*/, int /*level*/, co
   spdlog::debug("xgrammar: {:.300}", message);
 }
 
+// The thread that starts a compilation sets this, and xgrammar's threads call a copy. cmake/xgrammar.cmake
+// adds the calls.
+thread_local std::function<void()> compile_checkpoint;
+
+// NOLINTNEXTLINE(readability-identifier-naming)
+std::function<void()> CompileCheckpoint() { return compile_checkpoint; }
+
 }  // namespace xgrammar
 
 namespace qwick {
@@ -65,7 +72,7 @@ std::string explain(std::string_view message) {
 
 bool is_ready(const Grammar& grammar) { return grammar.is_ready; }
 
-// Its threads share it, and may outlive the compiler, since xgrammar cannot be interrupted.
+// Its threads share it, and may outlive the compiler.
 class GrammarCompiler::State : public std::enable_shared_from_this<State> {
  public:
   State(Tokenizer tokenizer, std::vector<TokenId> end_tokens, int vocab_size, std::function<void()> on_ready,
@@ -167,6 +174,7 @@ class GrammarCompiler::State : public std::enable_shared_from_this<State> {
       if (!grammar) continue;
       running_.push_back(grammar);
       lock.unlock();
+      xgrammar::compile_checkpoint = [this, &grammar] { throw_if_abandoned(grammar); };
       const size_t bytes = compile(task.parsed, *grammar);
       lock.lock();
       std::erase(running_, grammar);
@@ -177,6 +185,14 @@ class GrammarCompiler::State : public std::enable_shared_from_this<State> {
       lock.lock();
     }
     --num_threads_;
+  }
+
+  // It is abandoned once only its thread and `running_` hold it. From then on no request can find it.
+  void throw_if_abandoned(const std::shared_ptr<Grammar>& grammar) {
+    const std::lock_guard lock(mutex_);
+    if (grammar.use_count() > 2) return;
+    std::erase(running_, grammar);
+    throw Error("nobody waits for it");
   }
 
   // Returns the result's size.

@@ -41,7 +41,7 @@ class GrammarCompiler {
   GrammarCompiler& operator=(const GrammarCompiler&) = delete;
 
   // Parses the JSON of one of xgrammar's structural tags, and leaves the slow part, which walks the
-  // vocabulary, to the background. Throws InvalidRequest.
+  // vocabulary, to the background. That stops if nobody holds the result any more. Throws InvalidRequest.
   std::shared_ptr<const Grammar> read(const std::string& text);
 
   size_t cached_bytes() const;

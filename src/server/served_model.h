@@ -24,7 +24,7 @@ struct ServedModel {
   // For chats that say nothing of these.
   std::string default_template_kwargs;
   std::optional<int> thinking_budget;
-  AttachmentOpener attachments;
+  AttachmentOpener attachments{"the model has no vision tower"};
 
   // These throw InvalidRequest, saying why, where there is none.
   const Tokenizer& require_tokenizer() const;

@@ -44,6 +44,9 @@ SCHEMAS = [
     ({"type": "string", "pattern": "a$"}, ["a", "1 a"]),
     ({"type": "string", "pattern": "a[12]"}, ["a1", "é a2 b"]),
     ({"type": "string", "pattern": "^a|1$|é"}, ["ab", "b1", "béb"]),
+    ({"type": "string", "pattern": "^.{0,130}$"}, ["", "é" * 130]),
+    ({"type": "string", "pattern": r"^a\d[^#]{2,129}$"}, ["a1bc", "a1" + "b" * 129]),
+    ({"type": "string", "pattern": "a[12]{2,500}"}, ["a12", "ba1212b"]),
     ({"type": "string", "pattern": ""}, ["", "b"]),
     ({"type": "string", "pattern": r'^"a"\n\\[\t]1$'}, ['"a"\n\\\t1']),
     ({"type": "string", "pattern": r'^é[ -;=-~]{1,2}\s[\s"1-]["^][\d\S]$'}, ["é#] -^1", "é~ 1^é"]),
@@ -193,6 +196,23 @@ def test_tools_and_a_schema_give_calls_or_json(run, form):
 def test_the_other_formats(run, request_, pattern, thinks):
     for reply in walk(run, "hermes", **request_, thinks=thinks):
         assert re.fullmatch(pattern, reply["content"])
+
+
+@pytest.mark.parametrize(
+    "pattern",
+    ["^.{0,200}$", "^é[a-zé]{150,200}$", "^[é1]?é{2,200}$", "^é|é{1,200}$", "^(éé){1,129}$", "^é{3,200}"],
+)
+def test_a_long_repeat_allows_exactly_its_lengths(run, pattern):
+    values = ["é" * length for length in (0, 1, 2, 3, 150, 151, 199, 200, 201, 202, 258, 260)]
+    schema = record({"a": STRING | {"pattern": pattern}})
+    contents = [json.dumps({"a": value}, ensure_ascii=False) for value in values]
+    calls = [write_call("xml", {"a": value}) for value in values]
+    for replies, match in (
+        (run(schema=schema, texts=contents), re.search),
+        (run(tools=[tool(schema, strict=True)], tool_choice="f", texts=calls), re.search),
+        (run(regex=pattern, texts=values), re.fullmatch),
+    ):
+        assert [reply is not None for reply in replies] == [bool(match(pattern, value)) for value in values]
 
 
 def test_whitespace_is_bounded(run):

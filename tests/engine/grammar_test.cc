@@ -395,6 +395,19 @@ TEST_F(Tiny, TheCacheKeepsTheLastUsedWithinItsBytes) {
   EXPECT_NE(compiler.read(numbered(101)), unused);
 }
 
+TEST_F(Tiny, ACompilationThatNobodyWaitsForIsGivenUpAndCanStartAgain) {
+  std::string pattern;
+  for (int i = 0; i < 5000; ++i) pattern += fmt::format("[^#]*{}", i);
+  auto slow = compiler_.read(regex_tag(pattern));
+  compile(regex_tag("quick"));  // they are begun in order
+  const size_t bytes = compiler_.cached_bytes();
+  ASSERT_FALSE(is_ready(*slow));
+  slow = nullptr;
+  ready_.acquire();
+  EXPECT_EQ(compiler_.cached_bytes(), bytes);
+  EXPECT_TRUE(GrammarCursor(*compile(regex_tag(pattern))).advance(token("a")));
+}
+
 TEST_F(Tiny, ARequestThatWaitsForItsGrammarHoldsUpNoOther) {
   // The compiler's threads are kept in its callback, so that the last grammar cannot become ready.
   std::promise<void> let_go;
