@@ -34,8 +34,8 @@ fs::path find_model(const std::string& name, ModelNeeds needs) try {
   if (name == "tiny" && !fs::exists(fs::path(name) / kConfigFile)) return find_tiny_model();
   if (fs::is_directory(name)) return find_in_folder(name, "", needs);
   if (is_gguf(name)) {
-    GgufFile{name};  // says so if it is another kind of file
-    return gguf_shards(name).front();
+    const GgufFile file(name);  // says so if it is another kind of file
+    return gguf_shards(file.name()).front();
   }
   const size_t colon = name.rfind(':');
   if (colon != std::string::npos && fs::is_directory(name.substr(0, colon)))

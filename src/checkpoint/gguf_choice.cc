@@ -167,6 +167,7 @@ std::vector<std::string> rank_companions(std::span<const std::string> names, con
   }
   std::ranges::sort(ranked);
   std::vector<std::string> companions;
+  companions.reserve(ranked.size());
   for (auto& entry : ranked) companions.push_back(std::move(std::get<std::string>(entry)));
   return companions;
 }
