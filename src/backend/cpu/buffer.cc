@@ -21,7 +21,8 @@ std::unique_ptr<void, Unmap> map_memory(size_t bytes, Paging paging) {
   constexpr size_t kHugePage = size_t{2} << 20;
   constexpr size_t kLargestSmallPage = size_t{64} << 10;
   const size_t kept = round_up(bytes, kLargestSmallPage);
-  const int flags = MAP_PRIVATE | MAP_ANONYMOUS | (paging == Paging::kSmall ? MAP_NORESERVE : 0);
+  const int flags = MAP_PRIVATE | MAP_ANONYMOUS |
+                    (paging == Paging::kSmall || paging == Paging::kLargeParts ? MAP_NORESERVE : 0);
   void* mapped = mmap(nullptr, kept + kHugePage, PROT_READ | PROT_WRITE, flags, -1, 0);
   if (mapped == MAP_FAILED) {
     throw Error("out of memory: cannot reserve {} MiB ({})", ceil_div(bytes, size_t{1} << 20),

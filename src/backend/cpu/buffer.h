@@ -7,9 +7,10 @@
 namespace qwick::cpu {
 
 enum class Paging {
-  kHuge,    // for memory that is used whole
-  kShared,  // the same, for what all threads read: it is spread evenly over the NUMA nodes
-  kSmall,   // for memory that is used here and there, and may be reserved beyond what the machine has
+  kHuge,        // for memory that is used whole
+  kShared,      // the same, for what all threads read: it is spread evenly over the NUMA nodes
+  kSmall,       // for memory that is used here and there, and may be reserved beyond what the machine has
+  kLargeParts,  // the same, where the parts that are used are about as large as a huge page
 };
 
 struct Unmap {

@@ -40,7 +40,8 @@ inline const FloatRows& rows_of(const Activations& activations) {
 class LazyEntries {
  public:
   LazyEntries(int count, size_t entry_bytes)
-      : entry_bytes_(entry_bytes), bytes_(count * entry_bytes, Paging::kSmall) {}
+      : entry_bytes_(entry_bytes),
+        bytes_(count * entry_bytes, entry_bytes >= kLargeEntryBytes ? Paging::kLargeParts : Paging::kSmall) {}
 
   std::byte* entry(int index) const { return bytes_.data() + index * entry_bytes_; }
   void copy(int from, int to) const { std::memmove(entry(to), entry(from), entry_bytes_); }
@@ -48,6 +49,8 @@ class LazyEntries {
   void poison() const { std::ranges::fill(bytes_.span(), std::byte{0xff}); }
 
  private:
+  static constexpr size_t kLargeEntryBytes = size_t{1} << 20;
+
   size_t entry_bytes_;
   Buffer<std::byte> bytes_;
 };

@@ -48,8 +48,9 @@ HWY_INLINE void multiply_tiles() {
 // Each lane of the two as a pair of BF16, with ties rounded away from zero.
 HWY_INLINE Words round_pairs(Floats first, Floats second) {
   const Words half = splat_word(0x8000);
-  const Words low = hn::ShiftRight<16>(hn::Add(hn::BitCast(kWords, first), half));
-  return hn::OrAnd(low, hn::Add(hn::BitCast(kWords, second), half), splat_word(0xffff0000));
+  const __m512i upper_halves = _mm512_set4_epi32(0x0f0e, 0x0b0a, 0x0706, 0x0302);
+  return {_mm512_mask_shuffle_epi8(hn::Add(hn::BitCast(kWords, second), half).raw, 0x3333333333333333,
+                                   hn::Add(hn::BitCast(kWords, first), half).raw, upper_halves)};
 }
 
 void expand_integers(const Panel& panel, int column, std::byte* out) {
@@ -104,7 +105,8 @@ AmxSession::AmxSession() {
 AmxSession::~AmxSession() { asm volatile("tilerelease"); }
 
 // Tiles 0 to 3 are the sums of 32 rows, 4 and 5 the rows, and 6 and 7 the weights.
-void AmxSession::multiply(const Operand& in, const Panel& panel, const TileProduct& product, int num_rows) {
+void AmxSession::multiply(const Operand& in, const Panel& panel, const TileProduct& product, int num_rows,
+                          int share, int num_shares) {
   const int num_runs = product.num_columns / kRunValues;
   HWY_ALIGN std::byte expanded[kAmxSliceColumns / kRunValues * kRunBytes];
   const std::byte* weights = panel.format == WeightFormat::kBf16 ? panel.at(product.first_column) : expanded;
@@ -128,6 +130,8 @@ void AmxSession::multiply(const Operand& in, const Panel& panel, const TileProdu
     begin_sums<3>(lower + kLanes, stride, product.adds);
     const ByteLine* lines = in.byte_line(row, product.first_column);
     const int run_lines = in.band_rows(row - row % kBandRows);
+    const int next_column = (product.first_column + product.num_columns) % in.columns();
+    const ptrdiff_t to_next_slice = in.byte_line(row, next_column) - lines;
     for (int run = 0; run < num_runs; ++run, lines += run_lines) {
       stream_tile<4>(lines, kCacheLineBytes);
       load_tile<6>(weights + run * kRunBytes, kPanelWordBytes);
@@ -138,6 +142,7 @@ void AmxSession::multiply(const Operand& in, const Panel& panel, const TileProdu
       multiply_tiles<2, 5, 6>();
       multiply_tiles<3, 5, 7>();
       for (size_t i = 0; i < ahead_lines; ++i, ahead += kCacheLineBytes) prefetch(ahead);
+      for (int i = share; i < 2 * kAmxRows; i += num_shares) prefetch(lines + to_next_slice + i);
       results.fetch(2);
     }
     store_tile<0>(upper, stride);

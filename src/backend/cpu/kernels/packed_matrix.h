@@ -17,7 +17,7 @@ struct MatrixPanel : Panel {
   const float* output_scales = nullptr;  // [kPanelWidth], if the format has row scales
 };
 
-constexpr int kMaxBlockPanels = 4;  // that a thread multiplies at once
+constexpr int kMaxBlockPanels = 8;  // that a thread multiplies at once
 
 // Weights in panels, at their stored width.
 class PackedMatrix : public Matrix {

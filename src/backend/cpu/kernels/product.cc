@@ -8,12 +8,14 @@ namespace {
 
 // A block's sums, and a slice of its weights, stay in the second-level cache while its rows pass by.
 constexpr int kMaxBlockRows = 3 * kBandRows;
-constexpr int kMaxAmxBlockRows = 6 * kBandRows;  // to expand the weights less often
 // The padding spreads a panel's sums over the sets of the first-level cache.
 constexpr int kSumsStride = kMaxBlockPanels * kPanelWidth + kLineWords;
 constexpr int kBlocksAThread = 8;
 
-int max_block_rows(const Operand& in) { return in.uses_amx() ? kMaxAmxBlockRows : kMaxBlockRows; }
+// Floating-point tiles come back to a slice of the weights far more often than bands do.
+int most_block_panels(const Operand& in) {
+  return in.uses_amx() || in.has_bytes() ? kMaxBlockPanels : kMaxBlockPanels / 2;
+}
 
 struct BlockPanel : MatrixPanel {
   const std::byte* next = nullptr;  // the panel that is likely to take this one's place in the next block
@@ -51,7 +53,8 @@ struct Slice {
       product.results = {panel.results + row * panel.results_stride, panel.results_stride, count};
     }
 #if HWY_TARGET == HWY_AVX3_ZEN4
-    if (in.uses_amx() && depth_of(panel.format) != 1) return AmxSession::multiply(in, panel, product, count);
+    if (in.uses_amx() && depth_of(panel.format) != 1)
+      return AmxSession::multiply(in, panel, product, count, &panel - panels.data(), std::ssize(panels));
 #endif
     if (is_integer(panel.format)) return multiply_band(in, panel, product);
     for (; product.first_row < row + count;
@@ -70,7 +73,7 @@ struct Slice {
 template <typename Finish>
 void multiply_rows(const Operand& in, std::span<const BlockPanel> panels, int first_row, int num_rows,
                    const Finish& finish) {
-  HWY_ALIGN float sums[kMaxAmxBlockRows * kSumsStride];
+  HWY_ALIGN float sums[kMaxBlockRows * kSumsStride];
 #if HWY_TARGET == HWY_AVX3_ZEN4
   std::optional<AmxSession> amx;
   if (in.uses_amx()) amx.emplace();
@@ -102,9 +105,8 @@ void multiply_rows(const Operand& in, std::span<const BlockPanel> panels, int fi
 template <typename Finish>
 void multiply_block(const Operand& in, std::span<const BlockPanel> panels, const Block& block,
                     const Finish& finish) {
-  for (int done = 0; done < block.num_rows; done += max_block_rows(in)) {
-    multiply_rows(in, panels, block.first_row + done, std::min(block.num_rows - done, max_block_rows(in)),
-                  finish);
+  for (int done = 0; done < block.num_rows; done += kMaxBlockRows) {
+    multiply_rows(in, panels, block.first_row + done, std::min(block.num_rows - done, kMaxBlockRows), finish);
   }
 }
 
@@ -125,21 +127,28 @@ HWY_INLINE void write_sums(const float* sums, float factor, const float* addends
 
 int panels_a_block(int num_panels, int num_threads) {
   const int share = num_panels / (kBlocksAThread * num_threads);
-  return share >= kMaxBlockPanels ? kMaxBlockPanels : share >= 2 ? 2 : kFewestBlockPanels;
+  return share >= 4 ? 4 : share >= 2 ? 2 : kFewestBlockPanels;
 }
 
 Blocking::Blocking(const Operand& in, int num_panels, int num_threads)
-    : num_rows_(in.num_rows()), num_panels_(num_panels) {
-  const int wanted_row_blocks =
-      std::max(ceil_div(num_rows_, max_block_rows(in)), kBlocksAThread * num_threads / num_panels);
-  block_rows_ = std::max(round_up(ceil_div(num_rows_, std::max(wanted_row_blocks, 1)), kBandRows), kBandRows);
-  num_row_blocks_ = ceil_div(num_rows_, block_rows_);
-  block_panels_ = panels_a_block(num_panels * num_row_blocks_, num_threads);
+    : num_rows_(in.num_rows()), num_panels_(num_panels), keeps_rows_(in.uses_amx()) {
+  if (num_rows_ <= kBandRows) {
+    block_panels_ = panels_a_block(num_panels, num_threads);
+    return;
+  }
+  // Each block reads its rows from a shared cache, so blocks get lower before they get narrower. But AMX also
+  // expands each block's weights, and is quick enough to be better off with fewer blocks.
+  block_rows_ = round_up(ceil_div(num_rows_, ceil_div(num_rows_, kMaxBlockRows)), kBandRows);
+  block_panels_ = most_block_panels(in);
+  const int fewest_rows = in.uses_amx() ? 2 * kBandRows : kBandRows;
+  const int wanted_blocks = in.uses_amx() ? 3 * num_threads / 2 : kBlocksAThread * num_threads;
+  while (num_blocks() < 2 * wanted_blocks && block_rows_ > fewest_rows) block_rows_ -= kBandRows;
+  while (num_blocks() < wanted_blocks && block_panels_ > kFewestBlockPanels) block_panels_ /= 2;
 }
 
 Block Blocking::block(int index) const {
-  const int first_row = index % num_row_blocks_ * block_rows_;
-  const int first_panel = index / num_row_blocks_ * block_panels_;
+  const int first_row = (keeps_rows_ ? index / num_across() : index % num_down()) * block_rows_;
+  const int first_panel = (keeps_rows_ ? index % num_across() : index / num_down()) * block_panels_;
   return {first_row, std::min(num_rows_ - first_row, block_rows_), first_panel,
           std::min(num_panels_ - first_panel, block_panels_)};
 }
@@ -175,9 +184,10 @@ void project(const Operand& in, const PackedMatrix& weights, const Destination& 
 
 void project_gated_block(const Operand& in, const MatrixPart& gate, const MatrixPart& up, const Block& block,
                          const Operand& out) {
-  for (int done = 0; done < block.num_panels; done += kMaxBlockPanels / 2) {
+  const int most = most_block_panels(in) / 2;
+  for (int done = 0; done < block.num_panels; done += most) {
     const int first_panel = block.first_panel + done;
-    const int count = std::min(block.num_panels - done, kMaxBlockPanels / 2);
+    const int count = std::min(block.num_panels - done, most);
     BlockPanel panels[kMaxBlockPanels];
     for (int i = 0; i < count; ++i) {
       panels[i] = block_panel(gate, first_panel + i, count, i);

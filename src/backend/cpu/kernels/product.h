@@ -22,14 +22,17 @@ class Blocking {
  public:
   Blocking(const Operand& in, int num_panels, int num_threads);
 
-  int num_blocks() const { return num_row_blocks_ * ceil_div(num_panels_, block_panels_); }
+  int num_blocks() const { return num_down() * num_across(); }
   Block block(int index) const;
 
  private:
+  int num_down() const { return ceil_div(num_rows_, block_rows_); }
+  int num_across() const { return ceil_div(num_panels_, block_panels_); }
+
   int num_rows_;
   int num_panels_;
-  int block_rows_;
-  int num_row_blocks_;
+  bool keeps_rows_;  // from a block to the next, and not the weights
+  int block_rows_ = kBandRows;
   int block_panels_;
 };
 

@@ -30,7 +30,7 @@ struct Lookahead {
 
   // For a panel that comes from memory as it is used, and the one that follows it.
   static Lookahead streaming(const std::byte* values, const std::byte* end, const std::byte* next) {
-    constexpr ptrdiff_t kDistance = 8192;
+    constexpr ptrdiff_t kDistance = 4096;
     return {values + std::min(kDistance, end - values), kCacheLineBytes, end, next};
   }
 
@@ -95,8 +95,10 @@ class AmxSession {
   AmxSession& operator=(const AmxSession&) = delete;
 
   // For BF16, FP8 and integer weights, and up to kAmxSliceColumns. It writes sums for a multiple of 32 rows,
-  // and fetches as many weights as it uses from the lookahead's `resume`.
-  static void multiply(const Operand& in, const Panel& panel, const TileProduct& product, int num_rows);
+  // and fetches as many weights as it uses from the lookahead's `resume`. It also fetches one share of the
+  // rows' next slice.
+  static void multiply(const Operand& in, const Panel& panel, const TileProduct& product, int num_rows,
+                       int share, int num_shares);
 };
 #endif
 
