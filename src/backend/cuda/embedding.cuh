@@ -6,16 +6,16 @@
 
 namespace qwick::cuda {
 
-__device__ __noinline__ inline float load_packed(const uint8_t* block, WeightFormat format, int row,
-                                                 int column, const uint32_t* points) {
-  return packed::unpack_weight(format, reinterpret_cast<const uint32_t*>(block), row, column, points);
+__device__ __noinline__ inline float4 load_packed(const uint8_t* block, WeightFormat format, int row, int column,
+                                                  const uint32_t* points) {
+  const auto four = packed::unpack_four(format, reinterpret_cast<const uint32_t*>(block), row, column, points);
+  return {four[0], four[1], four[2], four[3]};
 }
 
 __device__ inline float4 load_four(const Weights& table, int row, int column) {
   if (is_packed(table.format)) {
     const uint8_t* block = table.block_at(row / packed::kRows * packed::kRows, column / packed::kColumns);
-    const auto load = [&](int i) { return load_packed(block, table.format, row, column + i, table.points); };
-    return float4{load(0), load(1), load(2), load(3)} *
+    return load_packed(block, table.format, row, column, table.points) *
            (has_row_scales(table.format) ? table.scales[row] : 1);
   }
   if (table.format == WeightFormat::kFp8Block) {

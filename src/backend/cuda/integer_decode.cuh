@@ -15,6 +15,9 @@ constexpr float kRebias = 0x1p32F;
 template <WeightFormat kFormat>
 using Format = std::integral_constant<WeightFormat, kFormat>;
 
+// Makes the compiler keep a value in a register, rather than work it out again at every step.
+__device__ inline int kept(int value) { return __shfl_sync(kAllLanes, value, lane_index()); }
+
 // 16 rows by kStepColumns, as four operands.
 using StepWeights = uint4[kStepColumns / 16];
 
@@ -80,44 +83,38 @@ __device__ uint2 load_units(const char* block, int lane, int run) {
   return {both, both >> (kLayout.unit_bits() % 32)};
 }
 
-// A weight is byte * factor + addend. `divisor` is what the bytes are too large by.
-template <WeightFormat kFormat>
-__device__ uint32_t factor_and_addend(uint32_t unit_bits, int scale, uint32_t offset, int divisor) {
-  constexpr Layout kLayout = layout_of(kFormat);
-  const float2 halves = __half22float2(reinterpret_cast<const __half2&>(unit_bits));
-  const float unit = kLayout.unit == Unit::kExponent ? __uint_as_float((unit_bits & 0xff) << 23)
-                     : kLayout.unit == Unit::kGroup  ? __uint_as_float(unit_bits & ~0xffU)
-                                                     : halves.x;
-  const float factor = unit * static_cast<float>(0x1p133 / kRebias / (kLayout.unit_divisor * divisor)) *
-                       static_cast<float>(scale);
-  const float rounded = unpack_bf16(pack_bf16(0, factor)).y;
-  const float factor_to_addend = 0x1p-133F * divisor;
-  if constexpr (kLayout.unit == Unit::kHalves) {
-    // The addend takes up what rounding the factor does to the middle code.
-    constexpr float kMiddle = ((1 << kLayout.traits.code_bits) - 1) / 2.F;
-    const float minimum =
-        halves.y * (1 / kRebias) * (kLayout.offset_bits > 0 ? static_cast<float>(offset) : 1);
-    return pack_bf16(factor, fmaf(factor - rounded, kMiddle * factor_to_addend, minimum));
-  } else if constexpr (kLayout.unit == Unit::kGroup) {
-    return pack_bf16(factor, rounded * -factor_to_addend * static_cast<float>(unit_bits & 0xff));
-  } else if constexpr (kFormat == WeightFormat::kIq1S) {
-    return pack_bf16(factor, rounded * -factor_to_addend * (offset == 0 ? 7 : 9));
-  } else {
-    return pack_bf16(factor,
-                     factor * (-(kLayout.traits.has_table ? 128 : kLayout.traits.zero) * factor_to_addend));
-  }
-}
-
 // Plain nibbles are used where they lie, so those of odd rows are 16 times too large.
 constexpr bool has_plain_nibbles(const Layout& layout) {
   return layout.traits.code_bits == 4 && !layout.traits.has_table;
 }
 
-// Before a block's first step. Only the block's header need be there.
+// A weight is (byte - zero * byte_size) * factor + minimum.
 template <WeightFormat kFormat>
-__device__ void decode_scales(Format<kFormat>, int lane, const char* block, BlockScales& out) {
-  if (has_row_scales(kFormat)) return;
-  __syncwarp();
+struct Scale {
+  static constexpr bool kHasMinimum = layout_of(kFormat).unit == Unit::kHalves;
+
+  float factor;
+  float minimum;
+  float zero;
+  float byte_size;
+
+  // The factor and the addend, for weights divided by kRebias. The factor must have been found times
+  // 2^133 / kRebias, and the minimum divided by kRebias.
+  __device__ uint32_t narrow() const {
+    const float rounded = unpack_bf16(pack_bf16(0, factor)).y;
+    const float to_addend = 0x1p-133F * byte_size;
+    // The addend takes up what rounding the factor does to the middle code.
+    constexpr IntegerTraits kTraits = integer_traits(kFormat);
+    constexpr float kMiddle = ((1 << kTraits.code_bits) - 1) / 2.F;
+    if (kHasMinimum) return pack_bf16(factor, fmaf(factor - rounded, kMiddle * to_addend, minimum));
+    if (kTraits.has_offsets || kFormat == WeightFormat::kIq1S) return pack_bf16(factor, rounded * -to_addend * zero);
+    return pack_bf16(factor, factor * (-to_addend * zero));
+  }
+};
+
+// Calls use(half, quarter, Scale) for this lane's step, with factors and minima times these powers of two.
+template <WeightFormat kFormat, typename Use>
+__device__ void find_scales(int lane, const char* block, float factor_times, float minimum_times, Use use) {
   constexpr Layout kLayout = layout_of(kFormat);
   const Record<kLayout.scale_record_bits()> record(block + kLayout.units_bytes(), lane);
   const uint2 first_units = load_units<kFormat>(block, lane, 0);
@@ -125,18 +122,42 @@ __device__ void decode_scales(Format<kFormat>, int lane, const char* block, Bloc
       kLayout.unit_columns == kRunValues ? load_units<kFormat>(block, lane, 1) : first_units;
   const uint32_t units[4] = {first_units.x, first_units.y, second_units.x, second_units.y};
 #pragma unroll
-  for (int half = 0; half < kLayout.run_scales(); ++half) {
-    uint32_t words[4];
+  for (int i = 0; i < 4 * kLayout.run_scales(); ++i) {
+    const uint32_t bits = units[i % 4];
+    const float2 halves = __half22float2(reinterpret_cast<const __half2&>(bits));
+    const float unit = kLayout.unit == Unit::kExponent ? __uint_as_float((bits & 0xff) << 23)
+                       : kLayout.unit == Unit::kGroup  ? __uint_as_float(bits & ~0xffU)
+                                                       : halves.x;
+    const int at = kLayout.scale_at(i % 4, i / 4);
+    const int scale = kLayout.least_scale + kLayout.scale_step * static_cast<int>(record.field(at, kLayout.scale_bits));
+    const int offset = kLayout.offset_bits > 0 ? record.field(at + kLayout.scale_bits, kLayout.offset_bits) : 1;
+    const int zero = kLayout.unit == Unit::kGroup     ? bits & 0xff
+                     : kFormat == WeightFormat::kIq1S ? 7 + 2 * offset
+                     : kLayout.traits.has_table       ? 128
+                                                      : kLayout.traits.zero;
+    const float byte_size = has_plain_nibbles(kLayout) && i % 2 == 1 ? 16 : 1;
+    use(i / 4, i % 4,
+        Scale<kFormat>{unit * (factor_times / kLayout.unit_divisor / byte_size) * static_cast<float>(scale),
+                       halves.y * minimum_times * static_cast<float>(offset), static_cast<float>(zero), byte_size});
+  }
+}
+
+// Before the blocks' first step. Only their headers need be there.
+template <WeightFormat kFormat, int kCount>
+__device__ void decode_scales(Format<kFormat>, int lane, const char* const (&blocks)[kCount], BlockScales* out) {
+  if (has_row_scales(kFormat)) return;
+  constexpr int kHalves = layout_of(kFormat).run_scales();
+  uint32_t words[kCount * kHalves][4];
 #pragma unroll
-    for (int quarter = 0; quarter < 4; ++quarter) {
-      const int at = kLayout.scale_at(quarter, half);
-      words[quarter] = factor_and_addend<kFormat>(
-          units[quarter],
-          kLayout.least_scale + kLayout.scale_step * static_cast<int>(record.field(at, kLayout.scale_bits)),
-          record.field(at + kLayout.scale_bits, kLayout.offset_bits),
-          has_plain_nibbles(kLayout) && quarter % 2 == 1 ? 16 : 1);
-    }
-    out.quarters[half][BlockScales::place(lane, lane % 4)] = {words[0], words[1], words[2], words[3]};
+  for (int i = 0; i < kCount; ++i) {
+    find_scales<kFormat>(lane, blocks[i], 0x1p133 / kRebias, 1 / kRebias, [&](int half, int quarter, Scale<kFormat> scale) {
+      words[i * kHalves + half][quarter] = scale.narrow();
+    });
+  }
+  __syncwarp();
+#pragma unroll
+  for (int i = 0; i < kCount * kHalves; ++i) {
+    out[i / kHalves].quarters[i % kHalves][BlockScales::place(lane, lane % 4)] = {words[i][0], words[i][1], words[i][2], words[i][3]};
   }
   __syncwarp();
 }
@@ -232,24 +253,11 @@ __device__ inline uint32_t scale_pair(uint32_t pair, uint32_t factor_and_addend)
   return reinterpret_cast<const uint32_t&>(weights);
 }
 
-// `codes` are those of step `step`, and `points` the codebooks. Row scales are left to the caller.
+// A step's bytes, unscaled. `points` are the codebooks.
 template <WeightFormat kFormat>
-__device__ void decode_step(Format<kFormat>, int lane, const char* codes, int step, const BlockScales& scales,
-                            const uint32_t* points, StepWeights& out) {
+__device__ void decode_bytes(int lane, const char* codes, const uint32_t* points, StepWeights& out) {
   constexpr Layout kLayout = layout_of(kFormat);
   const Record<kLayout.code_record_bits()> record(codes, lane);
-  uint32_t factors[2][4];
-#pragma unroll
-  for (int half = 0; half < 2; ++half) {
-    constexpr uint32_t kFixed =
-        kFormat == WeightFormat::kFp8Row
-            ? float_to_bf16(kFp8Rebias / kRebias)
-            : float_to_bf16(0x1p133 / kRebias) | uint32_t{float_to_bf16(-128 / kRebias)} << 16;
-    const uint4 four = has_row_scales(kFormat)
-                           ? uint4{kFixed, kFixed, kFixed, kFixed}
-                           : scales.quarters[half % kLayout.run_scales()][BlockScales::place(lane, step)];
-    memcpy(factors[half], &four, sizeof(four));
-  }
 #pragma unroll
   for (int quarter = 0; quarter < 4; ++quarter) {
     uint32_t nibbles = 0;
@@ -262,16 +270,35 @@ __device__ void decode_step(Format<kFormat>, int lane, const char* codes, int st
     for (int half = 0; half < 2; ++half) {
       const uint2 pairs = decode_pairs<kFormat>(record, nibbles, quarter, half);
       uint4& operand = out[quarter / 2 * 2 + half];
-      (quarter % 2 == 0 ? operand.x : operand.y) = scale_pair(pairs.x, factors[half][quarter]);
-      (quarter % 2 == 0 ? operand.z : operand.w) = scale_pair(pairs.y, factors[half][quarter]);
+      (quarter % 2 == 0 ? operand.x : operand.y) = pairs.x;
+      (quarter % 2 == 0 ? operand.z : operand.w) = pairs.y;
     }
+  }
+}
+
+// `codes` are those of step `step`. Row scales are left to the caller.
+template <WeightFormat kFormat>
+__device__ void decode_step(Format<kFormat>, int lane, const char* codes, int step, const BlockScales& scales,
+                            const uint32_t* points, StepWeights& out) {
+  constexpr int kHalves = layout_of(kFormat).run_scales();
+  constexpr uint32_t kFixed =
+      kFormat == WeightFormat::kFp8Row
+          ? float_to_bf16(kFp8Rebias / kRebias)
+          : float_to_bf16(0x1p133 / kRebias) | uint32_t{float_to_bf16(-128 / kRebias)} << 16;
+  decode_bytes<kFormat>(lane, codes, points, out);
+#pragma unroll
+  for (int k = 0; k < kStepColumns / 16; ++k) {
+    const uint4 four = has_row_scales(kFormat) ? uint4{kFixed, kFixed, kFixed, kFixed}
+                                               : scales.quarters[k % kHalves][BlockScales::place(lane, step)];
+    const uint32_t even = k < 2 ? four.x : four.z;
+    const uint32_t odd = k < 2 ? four.y : four.w;
+    out[k] = {scale_pair(out[k].x, even), scale_pair(out[k].y, odd), scale_pair(out[k].z, even), scale_pair(out[k].w, odd)};
   }
 }
 
 // Calls use(Format<format>(), lane) for a packed format.
 template <typename Use>
-__device__ void with_format(WeightFormat format, Use use) {
-  int lane = lane_index();
+__device__ __forceinline__ void with_format(WeightFormat format, int lane, Use use) {
   asm volatile("" : "+r"(lane));  // or the compiler keeps every format's addresses in registers
   __builtin_assume(lane >= 0 && lane < kLanes);
   constexpr int kFirst = static_cast<int>(WeightFormat::kFp8Row);

@@ -170,39 +170,47 @@ constexpr void pack_run(WeightFormat format, const uint8_t* stored_row, int row,
   }
 }
 
-// Exactly the weight that the file holds, but for its row's scale.
-constexpr float unpack_weight(WeightFormat format, const uint32_t* block, int row, int column,
-                              const uint32_t* points) {
+// Exactly the weights that the file holds from `column` on, a multiple of four, but for their row's scale.
+constexpr std::array<float, 4> unpack_four(WeightFormat format, const uint32_t* block, int row, int column,
+                                           const uint32_t* points) {
   const Layout layout = layout_of(format);
   const RunFields fields(layout, row % kRows, column % kColumns / kRunValues);
-  const int i = column % kRunValues;
+  const int first = column % kRunValues;
   const uint32_t unit_bits = fields.unit().read(block);
-  const uint32_t scale_bits = fields.scale(i / 16 % layout.run_scales()).read(block);
-  uint32_t code = 0;
+  const uint32_t scale_bits = fields.scale(first / 16 % layout.run_scales()).read(block);
+  uint32_t codes = 0;  // a byte each
   if (const Codebook& book = layout.codebook; layout.has_codebook()) {
-    uint32_t sign = scale_bits >> layout.scale_bits;
-    const bool is_implied = i % 8 >= book.octet_signs;
-    for (int other = 0; other < book.octet_signs; ++other) {
-      if (is_implied || other == i % 8) sign ^= fields.sign(i / 8 * 8 + other).read(block);
-    }
-    code = (points[book.first_point + fields.index(i).read(block)] >> (i % book.point_values * 4) & 15) |
-           sign << book.code_bits();
+    uint32_t signs = 0;
+    for (int i = 0; i < book.octet_signs; ++i) signs |= fields.sign(first / 8 * 8 + i).read(block) << i;
+    if (book.octet_signs == 7) signs = blocks::with_parity(signs);
+    if (book.octet_signs <= 1) signs = (signs | scale_bits >> layout.scale_bits) * 0xff;
+    const uint32_t nibbles = points[book.first_point + fields.index(first).read(block)] >> (first % book.point_values * 4);
+    for (int i = 0; i < 4; ++i) codes |= (nibbles >> (4 * i) & 15) << (8 * i);
+    codes |= blocks::spread(signs >> (first % 8)) << book.code_bits();
   } else {
-    code = fields.low_code(i).read(block) | fields.high_code(i).read(block) << layout.low_bits();
+    for (int i = 0; i < 4; ++i) {
+      codes |= (fields.low_code(first + i).read(block) | fields.high_code(first + i).read(block) << layout.low_bits()) << (8 * i);
+    }
   }
-  if (format == WeightFormat::kFp8Row) return fp8_to_float(code);
-  const auto value = static_cast<float>(level(format, static_cast<int>(code)));
-  if (layout.unit == Unit::kNone) return value;
-  if (layout.unit == Unit::kExponent) return std::bit_cast<float>(unit_bits << 23) * value;
-  if (layout.unit == Unit::kGroup) {
-    return std::bit_cast<float>(unit_bits & ~0xffU) *
-           (static_cast<float>(code) - static_cast<float>(unit_bits & 0xff));
+
+  float factor = 1;
+  float addend = 0;
+  if (layout.unit == Unit::kExponent) {
+    factor = std::bit_cast<float>(unit_bits << 23);
+  } else if (layout.unit == Unit::kGroup) {
+    factor = std::bit_cast<float>(unit_bits & ~0xffU);
+    addend = factor * static_cast<float>(layout.traits.zero - blocks::field(unit_bits, 0, 8));
+  } else if (layout.unit != Unit::kNone) {
+    const int scale = layout.least_scale + layout.scale_step * blocks::field(scale_bits, 0, layout.scale_bits);
+    factor = f16_to_float(unit_bits) / static_cast<float>(layout.unit_divisor) * static_cast<float>(scale);
+    addend = f16_to_float(unit_bits >> 16) * static_cast<float>(layout.offset_bits == 0 ? 1 : scale_bits >> layout.scale_bits);
   }
-  const int scale = layout.least_scale + layout.scale_step * blocks::field(scale_bits, 0, layout.scale_bits);
-  const uint32_t offset = layout.offset_bits == 0 ? 1 : scale_bits >> layout.scale_bits;
-  return f16_to_float(unit_bits) / static_cast<float>(layout.unit_divisor) * static_cast<float>(scale) *
-             value +
-         f16_to_float(unit_bits >> 16) * static_cast<float>(offset);
+  std::array<float, 4> weights{};
+  for (int i = 0; i < 4; ++i) {
+    const int code = blocks::field(codes, 8 * i, 8);
+    weights[i] = format == WeightFormat::kFp8Row ? fp8_to_float(code) : factor * static_cast<float>(level(format, code)) + addend;
+  }
+  return weights;
 }
 
 }  // namespace qwick::cuda::packed

@@ -13,11 +13,33 @@ int expected_row_tiles(const TiledProduct& product, const ProductPlan& plan) {
   return plan.dense_tiles() + std::max(num_used, product.num_grouped_rows / plan.tile_rows);
 }
 
-// In cycles. A step takes as long as decoding it does, or multiplying it.
-int64_t expected_time(const Gpu& gpu, const TiledProduct& product, const ProductPlan& plan) {
-  const int step_cycles = 300 + (gpu.is_hopper ? 6 : 24) * plan.tile_rows + plan.input_bytes() / 128;
+// Two narrow blocks on an SM hide each other's latency.
+bool can_pair(const Gpu& gpu, const ProductPlan& plan, int other_bytes) {
+  return plan.tile_rows == kNarrowTileRows &&
+         other_bytes + 3 * plan.stage_bytes() <= gpu.companion_shared_bytes();
+}
+
+// In cycles, roughly. A step waits for its own latency, for the SM's other block, or for memory.
+double expected_time(const Gpu& gpu, const TiledProduct& product, const ProductPlan& plan, int other_bytes) {
+  constexpr double kBytesACycle = 13;  // for each SM
+  constexpr int kTileSteps = 3;        // what starting and ending a tile cost
+  // A block alone, and what it takes of its SM.
+  const double multiplying = (gpu.is_hopper ? 8 : 24) * plan.tile_rows;
+  const double latency = 850 + multiplying / 2 + 40 * plan.splits;
+  const double busy = 450 + multiplying / 2 + 40 * plan.splits;
+  const Weights& weights = plan.weights[product.tiles != nullptr][0];
+  const double weight_bytes =
+      kPanels * kRows * kStepColumns * static_cast<double>(weights.row_bytes) / weights.columns();
+  const auto round_time = [&](int num_blocks) {
+    const double memory = num_blocks * weight_bytes / (product.tiles != nullptr ? 1 : plan.dense_tiles()) /
+                          (kBytesACycle * gpu.num_sms);
+    return (plan.num_steps + kTileSteps) *
+           std::max({latency, multiplying, busy * ceil_div(num_blocks, gpu.num_sms), memory});
+  };
   const int num_tiles = expected_row_tiles(product, plan) * plan.column_tiles();
-  return int64_t{ceil_div(num_tiles, gpu.num_sms)} * (plan.num_steps + 2) * step_cycles;
+  const int at_once = can_pair(gpu, plan, other_bytes) ? 2 * gpu.num_sms : gpu.num_sms;
+  const int num_rounds = (num_tiles - 1) / at_once;
+  return num_rounds * round_time(at_once) + round_time(num_tiles - num_rounds * at_once);
 }
 
 }  // namespace
@@ -31,9 +53,6 @@ ProductPlan plan_product(const Gpu& gpu, const TiledProduct& product, int other_
                    .width = product.width,
                    .num_dense_rows = product.num_dense_rows,
                    .is_gated = product.is_gated};
-  if (product.is_gated) {
-    plan.out = {Destination::kStoreBf16, product.gated_out.bytes.values, product.gated_out.bytes.stride / 2};
-  }
   const auto add = [&](const Segment* segments, Weights* panels) {
     for (int panel = 0; panel < 2; ++panel) {
       const Weights& weights = panels[panel] = segments[product.is_gated ? panel : 0].weights;
@@ -50,13 +69,13 @@ ProductPlan plan_product(const Gpu& gpu, const TiledProduct& product, int other_
   const int columns = product.any_weights().columns();
   const int most_tile_rows = gpu.is_hopper ? kMostInputRows : kMostInputRows / 2;
   ProductPlan best;
-  int64_t least_time = std::numeric_limits<int64_t>::max();
+  double least_time = std::numeric_limits<double>::max();
   for (plan.splits = 1; plan.splits <= (product.is_gated ? 2 : 4); plan.splits *= 2) {
     if (plan.splits > 1 && columns % (plan.splits * kColumns) != 0) break;
     plan.num_steps = columns / kStepColumns / plan.splits;
     for (plan.tile_rows = kNarrowTileRows;
          plan.tile_rows <= std::min(most_tile_rows, kMostInputRows / plan.splits); plan.tile_rows *= 2) {
-      const int64_t time = expected_time(gpu, product, plan);
+      const double time = expected_time(gpu, product, plan, other_bytes);
       const bool fits = other_bytes + 3 * plan.stage_bytes() <= gpu.block_shared_bytes;
       if (time >= least_time || (!fits && best.tile_rows > 0)) continue;
       best = plan;
@@ -64,10 +83,8 @@ ProductPlan plan_product(const Gpu& gpu, const TiledProduct& product, int other_
     }
   }
 
-  // Two narrow blocks on an SM hide each other's latency.
   const int most_tiles = (best.dense_tiles() + product.most_tiles) * best.column_tiles();
-  const bool is_paired = best.tile_rows == kNarrowTileRows && most_tiles > gpu.num_sms &&
-                         other_bytes + 3 * best.stage_bytes() <= gpu.companion_shared_bytes();
+  const bool is_paired = most_tiles > gpu.num_sms && can_pair(gpu, best, other_bytes);
   const int room = is_paired ? gpu.companion_shared_bytes() : gpu.block_shared_bytes;
   best.num_stages = std::min((room - other_bytes) / best.stage_bytes(), kMostStages);
   best.num_blocks = std::min(most_tiles, is_paired ? 2 * gpu.num_sms : gpu.num_sms);

@@ -25,7 +25,8 @@ struct ProductPlan {
   Destination out;
   int width = 0;
   int num_dense_rows = 0;
-  bool is_gated = false;
+  bool is_gated = false;        // by weights of one format
+  bool out_holds_gate = false;  // for the up projection of a network whose gate has another
 
   int tile_rows = 0;  // a power of two
   int splits = 1;     // 1, 2, or, if not gated, 4

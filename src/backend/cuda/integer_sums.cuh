@@ -25,8 +25,6 @@ struct Tile {
   }
 };
 
-#ifdef QWICK_HOPPER
-
 // The first kUsed fragments of `sums` += a * b^T, for 16 columns of each.
 template <int kUsed, int kFragments>
 __device__ void warpgroup_mma_from_registers(float (&sums)[kFragments][4], uint4 a, uint64_t b) {
@@ -45,40 +43,29 @@ __device__ void warpgroup_mma_from_registers(float (&sums)[kFragments][4], uint4
 #undef QWICK_WGMMA
 }
 
-#endif
-
-template <int kFragments>
+template <int kFragments, bool kUsesWarpgroups>
 class Sums {
  public:
-  // Adds a step. decode(panel, StepWeights&) gives a panel's weights, and `inputs` are the rows that each
-  // meets.
-  template <typename Decode>
-  __device__ void add(int num_rows, const char* const (&inputs)[2], Decode decode) {
-#ifdef QWICK_HOPPER
-    StepWeights weights[2];
-    decode(0, weights[0]);
-    decode(1, weights[1]);
-    fence_async_proxy();
-    if (kFragments == 4 || num_rows <= 32) {
-      add_on_hopper<4>(weights, inputs);
-    } else if constexpr (kFragments == 16) {
-      num_rows <= 64 ? add_on_hopper<8>(weights, inputs) : add_on_hopper<16>(weights, inputs);
-    }
-#else
-#pragma unroll
-    for (int panel = 0; panel < 2; ++panel) {
-      StepWeights weights;
-      decode(panel, weights);
+  // Adds a step of both panels. The first meets the rows at `input`, and the second those `gap` further on.
+  __device__ __forceinline__ void add(int num_rows, StepWeights (&weights)[2], const char* input, int gap) {
+    const char* const inputs[2] = {input, input + gap};
+    if constexpr (!kUsesWarpgroups) {
 #pragma unroll
       for (int block = 0; block < kFragments / 2; ++block) {
-        if (16 * block >= num_rows) break;
+        if (block > 0 && 16 * block >= num_rows) break;
 #pragma unroll
         for (int k = 0; k < kStepColumns / 16; ++k) {
-          mma_block(sums_[panel], block, weights[k], load_b<kStripBytes>(inputs[panel], block, k));
+          uint4 rows = load_b<kStripBytes>(inputs[0], block, k);
+          mma_block(sums_[0], block, weights[0][k], rows);
+          if (gap != 0) rows = load_b<kStripBytes>(inputs[1], block, k);
+          mma_block(sums_[1], block, weights[1][k], rows);
         }
       }
+    } else if (kFragments == 4 || num_rows <= 32) {
+      add_as_warpgroup<4>(weights, inputs);
+    } else if constexpr (kFragments == 16) {
+      num_rows <= 64 ? add_as_warpgroup<8>(weights, inputs) : add_as_warpgroup<16>(weights, inputs);
     }
-#endif
   }
 
   // Scales the sums, and adds those of all splits up in the first. `scratch` is of the warp four further on,
@@ -133,15 +120,18 @@ class Sums {
 #pragma unroll 1
     for (int panel = 0; panel < num_panels; ++panel) {
       const int column = tile.first_column + plan.panel_column(warp, panel) + lane_index() / 4 * 2;
-      if (column < plan.width) write_first(plan.out, tile, column, column + 1 < plan.width);
+      if (column < plan.width) write_first(plan, tile, column);
       for_each_value([&](int fragment, int i) { sums_[0][fragment][i] = sums_[1][fragment][i]; });
     }
   }
 
  private:
-#ifdef QWICK_HOPPER
   template <int kUsed>
-  __device__ void add_on_hopper(const StepWeights (&weights)[2], const char* const (&inputs)[2]) {
+  __device__ __forceinline__ void add_as_warpgroup(StepWeights (&weights)[2],
+                                                   const char* const (&inputs)[2]) {
+    fence_async_proxy();
+    pin(weights[0]);
+    pin(weights[1]);
     pin(sums_[0]);
     pin(sums_[1]);
     begin_products();
@@ -158,7 +148,6 @@ class Sums {
     pin(sums_[0]);
     pin(sums_[1]);
   }
-#endif
 
   template <typename Visit>
   __device__ static void for_each_value(Visit visit) {
@@ -170,7 +159,9 @@ class Sums {
   }
 
   // The first panel's sums go to `column` and the next. Eight lanes fill a sector between them.
-  __device__ void write_first(const Destination& out, const Tile& tile, int column, bool has_next) {
+  __device__ void write_first(const ProductPlan& plan, const Tile& tile, int column) {
+    const Destination& out = plan.out;
+    const bool has_next = column + 1 < plan.width;
     auto& sums = sums_[0];
     if (out.bias != nullptr) {
       const float biases[2] = {out.bias[column], out.bias[column + has_next]};
@@ -193,7 +184,12 @@ class Sums {
     auto* narrow = static_cast<Bf16*>(out.values);
     auto* floats = static_cast<float*>(out.values);
     const bool is_pair = has_next && reinterpret_cast<uintptr_t>(out.values) % sizeof(float2) == 0;
-    if (is_pair && out.kind == Destination::kStoreBf16) {
+    if (plan.out_holds_gate) {
+      write_rows(narrow, [](Bf16* at, float2 pair) {
+        const float2 gates = unpack_bf16(load_as<uint32_t>(at));
+        store_as(at, pack_bf16(silu(gates.x) * pair.x, silu(gates.y) * pair.y));
+      });
+    } else if (is_pair && out.kind == Destination::kStoreBf16) {
       write_rows(narrow, [](Bf16* at, float2 pair) { store_as(at, pack_bf16(pair.x, pair.y)); });
     } else if (is_pair && out.kind == Destination::kStoreF32) {
       write_rows(floats, [](float* at, float2 pair) { store_as(at, pair); });
