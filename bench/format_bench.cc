@@ -19,7 +19,12 @@ struct Options {
   std::vector<std::string> formats;
   std::vector<int> rows = {1, 8, 32, 2048};
   int num_layers = 4;
+  bool times_loading = false;
 };
+
+double seconds_since(std::chrono::steady_clock::time_point start) {
+  return std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
+}
 
 struct Layer {
   FeedForwardWeights shared;  // or the dense network
@@ -47,11 +52,14 @@ class Layers {
  private:
   FeedForwardWeights network(int count) {
     const auto matrix = [&](int rows, int columns) {
-      return backend_.load_matrix(
-          {{{.format = format_, .rows = count * rows, .columns = columns, .random = RandomWeights{seed_++, 0.02F}}}});
+      return backend_.load_matrix({{{.format = format_,
+                                     .rows = count * rows,
+                                     .columns = columns,
+                                     .random = RandomWeights{seed_++, 0.02F}}}});
     };
     const int width = config_.feed_forward.width;
-    return {matrix(width, config_.hidden_size), matrix(width, config_.hidden_size), matrix(config_.hidden_size, width)};
+    return {matrix(width, config_.hidden_size), matrix(width, config_.hidden_size),
+            matrix(config_.hidden_size, width)};
   }
 
   Backend& backend_;
@@ -63,8 +71,24 @@ class Layers {
 
 std::vector<float> random_values(size_t count) {
   std::vector<float> values(count);
-  for (size_t i = 0; i < count; ++i) values[i] = std::bit_cast<float>(RandomWeights{0, 1}.bits(WeightFormat::kF32, i));
+  for (size_t i = 0; i < count; ++i)
+    values[i] = std::bit_cast<float>(RandomWeights{0, 1}.bits(WeightFormat::kF32, i));
   return values;
+}
+
+// From host memory. Groups come in GPTQ's layout, which the host must rearrange.
+double load_bytes_per_second(Backend& backend, WeightFormat format, const Activations& any_rows) {
+  static const std::vector bytes(size_t{256} << 20, std::byte{0x25});
+  StoredRows rows{.format = format, .columns = 4096, .values = bytes.data(), .scales = bytes.data()};
+  rows.rows = static_cast<int>(bytes.size() / rows.row_bytes()) / kFp8Block * kFp8Block;
+  if (format >= WeightFormat::kInt4Group32 && format <= WeightFormat::kInt8Group128) {
+    rows.grouped = {.group_size = format_info(format).block_values, .total_rows = rows.rows};
+  }
+  backend.load_matrix({{rows.slice(0, kFp8Block)}});  // which starts the loader's threads
+  const auto start = std::chrono::steady_clock::now();
+  const auto matrix = backend.load_matrix({{rows}});
+  backend.read(any_rows, 1);
+  return static_cast<double>(rows.bytes()) / seconds_since(start);
 }
 
 StepPlan plan_of(int num_rows) {
@@ -79,7 +103,8 @@ void run(const Options& options) {
   const ModelConfig config = Checkpoint(options.folder, LoadFormat::kDummy).config();
   const std::unique_ptr<Backend> backend = open_backend({});
   const int most_rows = std::ranges::max(options.rows);
-  backend->configure(config, {.max_rows = most_rows, .max_logit_rows = 1, .num_slots = 1, .max_length = most_rows});
+  backend->configure(config,
+                     {.max_rows = most_rows, .max_logit_rows = 1, .num_slots = 1, .max_length = most_rows});
   const auto random_rows = [&](int width) {
     auto rows = backend->make_activations(most_rows, width, Precision::kFull);
     backend->write(random_values(static_cast<size_t>(most_rows) * width), *rows);
@@ -91,13 +116,17 @@ void run(const Options& options) {
   const auto norm = backend->load_vector(std::vector(config.hidden_size, 1.F));
 
   fmt::print("{}\nmicroseconds a layer\n{:10}{:>6}", backend->traits().description, "rows", "MB");
+  if (options.times_loading) fmt::print("{:>11}", "loading");
   for (const int num_rows : options.rows) fmt::print("{:9}", num_rows);
   for (int index = 0; index < kNumWeightFormats; ++index) {
     const auto format = static_cast<WeightFormat>(index);
     if (!options.formats.empty() && std::ranges::count(options.formats, format_name(format)) == 0) continue;
     const Layers layers(*backend, config, format, options.num_layers);
-    const size_t num_weights = size_t{3} * config.hidden_size * config.feed_forward.width * (config.feed_forward.num_experts + 1);
+    const size_t num_weights =
+        size_t{3} * config.hidden_size * config.feed_forward.width * (config.feed_forward.num_experts + 1);
     fmt::print("\n{:10}{:6}", format_name(format), stored_bytes(format, num_weights) / 1000000);
+    if (options.times_loading)
+      fmt::print("{:6.1f} GB/s", load_bytes_per_second(*backend, format, *residual) / 1e9);
     for (const int num_rows : options.rows) {
       backend->begin_step(plan_of(num_rows));
       const int num_rounds = num_rows > 256 ? 1 : 4;
@@ -107,7 +136,7 @@ void run(const Options& options) {
         const auto start = std::chrono::steady_clock::now();
         for (int round = 0; round < num_rounds; ++round) layers.run(*norm, *scores, *residual);
         backend->read(*residual, 1);
-        taken = std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
+        taken = seconds_since(start);
       }
       backend->end_step(*logits);
       backend->collect_step();
@@ -128,6 +157,7 @@ int main(int argc, char** argv) try {
   app.add_option("--formats", options.formats, "Such as Q4_K or FP8; all by default");
   app.add_option("--rows", options.rows, "Rows of the steps to time")->check(CLI::Range(1, 1 << 16));
   app.add_option("--layers", options.num_layers, "Copies of the layer")->check(CLI::Range(1, 1000));
+  app.add_flag("--load", options.times_loading, "Time loading too");
   CLI11_PARSE(app, argc, argv);
   qwick::run(options);
 } catch (const std::exception& failure) {

@@ -416,8 +416,7 @@ TEST(Products, QuickMixedFormats) {
   ProductCase("FP8 routed, BF16 shared", small_hybrid(), ragged_counts()).experts(kFp8Block, kBf16);
   ProductCase("BF16 routed, FP8 shared", small_hybrid(), few_counts()).experts(kBf16, kFp8Block);
   ProductCase("FP8 FP8 F16", small_dense(), few_counts()).dense(kFp8Block, kFp8Block, kF16);
-  // The GPU refuses a gate and an up projection of different formats.
-  if (!is_on_cuda()) ProductCase("FP8 BF16 F16", small_dense(), few_counts()).dense(kFp8Block, kBf16, kF16);
+  ProductCase("FP8 BF16 F16", small_dense(), few_counts()).dense(kFp8Block, kBf16, kF16);
   ProductCase("BF16 BF16 FP8", small_dense(), few_counts()).dense(kBf16, kBf16, kFp8Block);
   ProductCase("F16 FP8 BF16 with bias", small_dense(), few_counts())
       .norm_project({{kF16, 640}, {kFp8Block, 128}, {kBf16, 128}}, Precision::kWorking, true);

@@ -121,6 +121,8 @@ class CudaBackend : public Backend {
     return cuda::vision_bytes(gpu_, shape, max_patches);
   }
 
+  size_t matrix_bytes(const StoredMatrix& stored) const override { return loaded_bytes(stored); }
+
   std::unique_ptr<Matrix> load_matrix(const StoredMatrix& stored) override {
     if (!loader_) loader_.emplace(gpu_);
     return loader_->load(stored);

@@ -84,6 +84,12 @@ CUtensorMap describe_boxes(const void* memory, size_t rows, int row_bytes, int b
   return map;
 }
 
+size_t loaded_bytes(const StoredMatrix& stored) {
+  Arena sizes;
+  for (const StoredMatrix& segment : stored.segments()) lay_out(segment, sizes);
+  return sizes.used_bytes();
+}
+
 MatrixLoader::MatrixLoader(const Gpu& gpu) : gpu_(gpu) {}
 
 MatrixLoader::~MatrixLoader() { cudaStreamSynchronize(gpu_.stream); }
@@ -91,9 +97,7 @@ MatrixLoader::~MatrixLoader() { cudaStreamSynchronize(gpu_.stream); }
 std::unique_ptr<CudaMatrix> MatrixLoader::load(const StoredMatrix& stored) {
   const std::vector<StoredMatrix> segments = stored.segments();
   auto matrix = std::make_unique<CudaMatrix>();
-  Arena sizes;
-  for (const StoredMatrix& segment : segments) lay_out(segment, sizes);
-  matrix->memory = allocate(sizes.used_bytes());
+  matrix->memory = allocate(loaded_bytes(stored));
   Arena arena(matrix->memory.get());
   int first_row = 0;
   for (const StoredMatrix& segment : segments) {

@@ -91,6 +91,9 @@ void fill_random(const Gpu& gpu, const StoredRows& rows, int first, int count, s
 void convert_rows(const Gpu& gpu, WeightFormat stored_format, const std::byte* stored, int first_row,
                   int num_rows, const Weights& weights);
 
+// What a matrix takes on the card.
+size_t loaded_bytes(const StoredMatrix& stored);
+
 // Brings matrices to the card: threads fill one pinned buffer while the other is sent.
 class MatrixLoader {
  public:
