@@ -1,11 +1,12 @@
 #pragma once
 
-// Copies slots and pages, of all layers at once, on the card and to and from pinned host memory.
+// Copies slots and pages, of all layers at once, on the card and to and from host memory.
 
 #include <array>
+#include <optional>
 #include <vector>
 
-#include "backend/cuda/gpu.h"
+#include "backend/cuda/host_entries.h"
 #include "backend/step_plan.h"
 
 namespace qwick::cuda {
@@ -34,8 +35,10 @@ class Transfers {
     std::vector<Region> regions;
     DeviceBytes device_regions;
     size_t host_bytes = 0;
-    std::vector<PinnedBytes> host_entries;
+    std::optional<HostEntries> host_entries;
   };
+
+  void copy_without_kernel(const Layout& layout, const Transfer& transfer, std::byte* host) const;
 
   const Gpu& gpu_;
   std::array<Layout, 2> layouts_;  // by Transfer::Kind
