@@ -31,6 +31,7 @@ struct Options {
   bool copies_drafts = false;
   KvFormat kv_format = KvFormat::kBf16;
   int max_rows = 0;
+  int num_token_kinds = 0;
   int num_steps = 32;
   int num_repeats = 3;
   Sampling sampling{.temperature = 0};
@@ -100,7 +101,10 @@ class Driver {
         decoder_(backend, checkpoint.config(), checkpoint.tensors(), limits, num_pages),
         max_rows_(limits.max_rows),
         max_in_flight_(backend.traits().max_steps_in_flight),
-        vocab_size_(checkpoint.config().vocab_size),
+        vocab_size_(options.num_token_kinds > 0
+                        ? std::min(options.num_token_kinds, checkpoint.config().vocab_size)
+                        : checkpoint.config().vocab_size),
+        is_skewed_(options.num_token_kinds > 0),
         sampling_(options.sampling),
         copies_drafts_(options.copies_drafts) {}
 
@@ -131,7 +135,8 @@ class Driver {
       for (int slot = 0; slot < batch; ++slot) {
         for (int row = 0; row <= num_drafts; ++row) {
           add_draw(slot, static_cast<int>(plan.tokens.size()), plan);
-          plan.tokens.push_back(row > 0 && copies_drafts_ ? random_token() : drawn_token(row));
+          plan.tokens.push_back((row > 0 && copies_drafts_) || is_skewed_ ? random_token()
+                                                                          : drawn_token(row));
         }
         add_sequence(slot, num_drafts + 1, num_drafts, plan);
         ++lengths_[slot];
@@ -198,7 +203,8 @@ class Driver {
   Decoder decoder_;
   int max_rows_;
   int max_in_flight_;
-  int vocab_size_;
+  int vocab_size_;  // that random tokens come from
+  bool is_skewed_;
   Sampling sampling_;
   bool copies_drafts_;
   std::vector<int> lengths_;
@@ -312,6 +318,8 @@ void add_options(CLI::App& app, Options& options) {
   add_count("--batch", options.batches, "Numbers of sequences to decode at once");
   add_count("--context", options.contexts, "Lengths from which to decode");
   add_count("--max-rows", options.max_rows, "Tokens a step; the back end's choice by default");
+  add_count("--token-kinds", options.num_token_kinds,
+            "Feed only this many different tokens, which skews the routing");
   add_count("--steps", options.num_steps, "Decode steps in one timing");
   add_count("--repeats", options.num_repeats, "Timings of which the median is shown");
 }
