@@ -30,20 +30,25 @@ void AttentionPlanner::plan(std::span<const StepSequence> sequences, Kind& kind)
     return static_cast<int>(kind.is_short ? ceil_div<int64_t>(sequence.max_length, keys)
                                           : std::max<int64_t>(sequence.max_length / keys, 1));
   };
+  const auto tiles_for = [&](int wanted_tiles) {
+    int num_tiles = 0;
+    for (const StepSequence& sequence : sequences)
+      num_tiles += num_query_tiles(sequence) * splits_of(sequence, wanted_tiles);
+    return num_tiles;
+  };
   // In keys. Starting and merging a tile costs about as much as the shortest split.
   const auto time_for = [&](int wanted_tiles) {
-    int num_tiles = 0;
     int most_keys = 0;
     for (const StepSequence& sequence : sequences) {
-      if (num_query_tiles(sequence) == 0) continue;
-      num_tiles += num_query_tiles(sequence) * splits_of(sequence, wanted_tiles);
-      most_keys = std::max(most_keys, sequence.max_length / splits_of(sequence, wanted_tiles));
+      if (num_query_tiles(sequence) > 0)
+        most_keys = std::max(most_keys, sequence.max_length / splits_of(sequence, wanted_tiles));
     }
-    return int64_t{ceil_div(num_tiles, kind.wanted_tiles)} * (most_keys + kind.least_keys);
+    return int64_t{ceil_div(tiles_for(wanted_tiles), kind.wanted_tiles)} * (most_keys + kind.least_keys);
   };
-  const bool takes_two_waves =
-      !kind.is_short && time_for(2 * kind.wanted_tiles) < time_for(kind.wanted_tiles);
-  const int wanted_tiles = kind.wanted_tiles * (takes_two_waves ? 2 : 1);
+  int wanted_tiles = kind.wanted_tiles;
+  if (kind.is_short && sequences.size() > kManySequences && 2 * tiles_for(wanted_tiles) > 3 * wanted_tiles)
+    wanted_tiles *= kManyWaves;
+  if (!kind.is_short && time_for(2 * wanted_tiles) < time_for(wanted_tiles)) wanted_tiles *= 2;
 
   kind.tiles.clear();
   for (int index = 0; index < std::ssize(sequences); ++index) {

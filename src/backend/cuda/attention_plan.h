@@ -17,11 +17,17 @@ class AttentionPlanner {
   const std::vector<SplitRow>& split_rows() const { return split_rows_; }
 
   // Bounds for any step of so many rows.
-  int most_short_tiles(int num_rows) const { return num_rows + short_.wanted_tiles; }
+  int most_short_tiles(int num_rows) const {
+    return num_rows + (num_rows > kManySequences ? kManyWaves : 1) * short_.wanted_tiles;
+  }
   int most_long_tiles(int num_rows) const { return num_rows + 2 * long_.wanted_tiles; }
-  int most_partial_rows() const { return most_partial_rows(short_) + most_partial_rows(long_); }
+  int most_partial_rows() const { return kManyWaves * most_partial_rows(short_) + most_partial_rows(long_); }
 
  private:
+  // Once short tiles no longer fit the card at once, shorter splits keep the last ones from running alone.
+  static constexpr int kManySequences = 64;
+  static constexpr int kManyWaves = 4;
+
   struct Kind {
     bool is_short;
     int tile_queries;

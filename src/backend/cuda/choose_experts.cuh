@@ -41,7 +41,7 @@ __device__ Choice choose_among(const float* scores, const FeedForwardShape& shap
   take_best(offered, offered_place);
   int expert = shape.num_experts;
   uint32_t key = sort_key(-INFINITY);
-#pragma unroll 2
+#pragma unroll 1
   for (int rank = 0; rank < shape.num_chosen; ++rank) {
     const uint32_t best = __reduce_max_sync(kAllLanes, offered);
     const unsigned holders = __ballot_sync(kAllLanes, offered == best);

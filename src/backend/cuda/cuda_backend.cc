@@ -39,6 +39,7 @@ struct Workspace {
   Workspace(const Gpu& gpu, const ModelConfig& config, const StepLimits& limits, Arena& arena)
       : steps(gpu, config, limits, arena), many_rows(gpu, config, limits, arena) {
     const int num_pairs = config.attention.rotary_size / 2;
+    kept_input = reinterpret_cast<KeptInput*>(arena.take<std::byte>(kept_input_bytes(config.hidden_size)));
     frequencies = arena.take<float>(num_pairs);
     turns = {arena.take<float2>(static_cast<size_t>(limits.max_rows) * num_pairs), num_pairs};
     // Each sequence's last chunk may be nearly empty. A step with very many of those is scanned in several
@@ -53,6 +54,7 @@ struct Workspace {
 
   StepQueue steps;
   ManyRows many_rows;
+  KeptInput* kept_input;
   float* frequencies;
   Rows<float2> turns;
   ScanScratch scan;
@@ -219,7 +221,12 @@ class CudaBackend : public Backend {
   void route(const Activations& residual, const Norm& norm, const Matrix& router,
              const FeedForwardWeights& routed, const FeedForwardWeights& shared,
              Activations& scores) override {
-    if (are_few(num_rows())) return norm_project(residual, norm, router, nullptr, scores);
+    if (are_few(num_rows())) {
+      work_->many_rows.settle();
+      has_kept_input_ = true;
+      return project_few_rows(gpu_, normed(residual, norm), own(router), destination(scores),
+                              work_->kept_input);
+    }
     work_->many_rows.route(normed(residual, norm), own(router), segments_of(routed), segments_of(shared),
                            destination(scores));
   }
@@ -287,11 +294,12 @@ class CudaBackend : public Backend {
   void mix_experts(const Norm& norm, const Activations& scores, const FeedForwardWeights& routed,
                    const FeedForwardWeights& shared, Activations& residual) override {
     const NormedRows in = normed(residual, norm);
+    const KeptInput* kept = std::exchange(has_kept_input_, false) ? work_->kept_input : nullptr;
     if (are_few(in.num_rows) &&
         can_mix_few_rows(gpu_, in.num_rows, config_.feed_forward, segments_of(routed), segments_of(shared))) {
       work_->many_rows.settle();
       mix_experts_for_few_rows(gpu_, in, config_.feed_forward, rows_of<float>(scores), segments_of(routed),
-                               segments_of(shared), work_->many_rows.hidden_scratch());
+                               segments_of(shared), work_->many_rows.hidden_scratch(), kept);
     } else {
       work_->many_rows.mix_experts(step(), in, rows_of<float>(scores), segments_of(routed),
                                    segments_of(shared));
@@ -423,6 +431,7 @@ class CudaBackend : public Backend {
   StepLimits limits_;
   DeviceBytes workspace_memory_;
   std::optional<Workspace> work_;
+  bool has_kept_input_ = false;  // from the router, for the experts
   Transfers transfers_{gpu_};
   std::optional<MatrixLoader> loader_;  // only while weights arrive
   const StepShape* shape_ = nullptr;    // the current step's, or that of the graph being recorded

@@ -11,6 +11,7 @@ namespace qwick::cuda {
 
 class Convolution {
  public:
+  Convolution() = default;
   __device__ explicit Convolution(const float* taps) {
 #pragma unroll
     for (int i = 0; i < 4; ++i) taps_[i] = load_as<float4>(taps + i * kConvTaps);

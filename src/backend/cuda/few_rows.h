@@ -9,14 +9,20 @@ namespace qwick::cuda {
 
 constexpr int kFewRows = 8;
 
+// A normed input that one product leaves for the next. Its rows follow this.
+struct KeptInput {
+  float square_sums[kFewRows][8];  // of each warp's share
+};
+size_t kept_input_bytes(int width);
+
 // Whether these products can take so many rows of this width as a normed input.
 bool are_few_rows(const Gpu& gpu, int num_rows, int width);
 // Whether such rows' values between the experts' two products fit too.
 bool can_mix_few_rows(const Gpu& gpu, int num_rows, const FeedForwardShape& shape,
                       const FeedForwardSegments& routed, const FeedForwardSegments& shared);
 
-void project_few_rows(const Gpu& gpu, const NormedRows& in, const CudaMatrix& weights,
-                      const Destination& out);
+void project_few_rows(const Gpu& gpu, const NormedRows& in, const CudaMatrix& weights, const Destination& out,
+                      KeptInput* keep = nullptr);
 void project_add_few_rows(const Gpu& gpu, Rows<Bf16> in, int num_rows, const CudaMatrix& weights,
                           Rows<float> out);
 
@@ -25,6 +31,6 @@ void feed_few_rows_forward(const Gpu& gpu, const NormedRows& in, const FeedForwa
                            Bf16* hidden);
 void mix_experts_for_few_rows(const Gpu& gpu, const NormedRows& in, const FeedForwardShape& shape,
                               Rows<float> scores, const FeedForwardSegments& routed,
-                              const FeedForwardSegments& shared, Bf16* hidden);
+                              const FeedForwardSegments& shared, Bf16* hidden, const KeptInput* kept);
 
 }  // namespace qwick::cuda

@@ -98,11 +98,12 @@ void project_row_major(const Gpu& gpu, const Input& input, int num_rows, std::sp
   }
 }
 
-void project(const Gpu& gpu, const NormedRows& in, std::span<const Segment> segments,
+void project(const Gpu& gpu, const NormedInput& input, std::span<const Segment> segments,
              const Destination& out) {
-  if (!any_is_packed(segments)) return project_row_major(gpu, NormedInput{in}, in.num_rows, segments, out);
+  const int num_rows = input.rows.num_rows;
+  if (!any_is_packed(segments)) return project_row_major(gpu, input, num_rows, segments, out);
   for (size_t first = 0; first < segments.size(); first += kPackedSegments) {
-    const Projection<NormedInput, kPackedSegments> product({in}, in.num_rows, segments.subspan(first), out);
+    const Projection<NormedInput, kPackedSegments> product(input, num_rows, segments.subspan(first), out);
     run_packed(gpu, product, PackedRing(product.segments));
   }
 }
@@ -112,8 +113,12 @@ void project_add(const Gpu& gpu, Rows<Bf16> in, int num_rows, std::span<const Se
                  Rows<float> out) {
   const Destination sum{Destination::kAddF32, out.values, out.stride};
   const int width = segments.front().weights.columns();
-  if (!any_is_packed(segments))
-    return project_row_major(gpu, PlainInput{in, num_rows, width}, num_rows, segments, sum);
+  if (!any_is_packed(segments)) {
+    PlainInput input{in, num_rows, width};
+    input.is_staged |=
+        shared_bytes(kLeastDepth, num_rows, staged_bytes(num_rows, width)) <= gpu.companion_shared_bytes();
+    return project_row_major(gpu, input, num_rows, segments, sum);
+  }
   for (Segment segment : segments) {
     const Weights whole = segment.weights;
     const PackedRing ring({&whole, 1});
@@ -130,15 +135,17 @@ void project_add(const Gpu& gpu, Rows<Bf16> in, int num_rows, std::span<const Se
 }  // namespace
 }  // namespace few_rows
 
+size_t kept_input_bytes(int width) { return sizeof(KeptInput) + few_rows::staged_bytes(kFewRows, width); }
+
 bool are_few_rows(const Gpu& gpu, int num_rows, int width) {
   using namespace few_rows;
   const int input_bytes = std::max(staged_bytes(num_rows, width), PlainInput::kMostStagedBytes);
   return num_rows <= kFewRows && shared_bytes(kLeastDepth, num_rows, input_bytes) <= gpu.block_shared_bytes;
 }
 
-void project_few_rows(const Gpu& gpu, const NormedRows& in, const CudaMatrix& weights,
-                      const Destination& out) {
-  few_rows::project(gpu, in, weights.segments, out);
+void project_few_rows(const Gpu& gpu, const NormedRows& in, const CudaMatrix& weights, const Destination& out,
+                      KeptInput* keep) {
+  few_rows::project(gpu, {in, keep}, weights.segments, out);
 }
 
 void project_add_few_rows(const Gpu& gpu, Rows<Bf16> in, int num_rows, const CudaMatrix& weights,

@@ -20,18 +20,22 @@ class Divisor {
   uint32_t inverse_;
 };
 
+// One copy of the code serves all warps.
+__device__ __noinline__ Choice choose(const float* scores, int num_experts, int num_chosen) {
+  return choose_experts(scores, {.num_experts = num_experts, .num_chosen = num_chosen});
+}
+
 struct Routed {
   static constexpr int kMostUsed = kFewRows * kMaxChosenExperts + 1;
   static constexpr uint8_t kNotChosen = 0xff;
-  static_assert(kFewRows * (kMaxChosenExperts + 1) == kFetcherThreads);
 
-  // Used experts are numbered in the order in which the rows chose them, after the shared one.
+  // Used experts are numbered in their own order, after the shared one.
   struct alignas(16) Routes {
     Bf16 zeros[packed::kColumns];
     Choice choices[kFewRows][kMaxChosenExperts + 1];
     alignas(8) uint8_t choice_of[kMostUsed][kFewRows];  // which of a row's choices a used expert is
     uint16_t experts[kMostUsed];
-    int new_experts[kFetchers];  // that each warp's rows bring
+    alignas(16) uint32_t is_used[kMaxExperts / 32];  // a bit for each
     int num_used;
   };
 
@@ -40,55 +44,41 @@ struct Routed {
   FeedForwardShape shape;
   Rows<float> scores;
 
-  // Every block repeats this, which is quicker than a stage of its own.
-  __device__ void route(Routes& routes, int thread) const {
-    const int warp = thread / kWarpSize;
-    const int lane = lane_index();
-    store_as(routes.zeros + 2 * thread, 0U);
-    for (int row = warp; row < num_tokens; row += kFetchers) {
-      const Choice choice = choose_experts(scores[row], shape);
-      if (lane <= kMaxChosenExperts) routes.choices[row][lane] = choice;
-      if (num_tokens == 1 && lane <= shape.num_chosen) {
-        const int used = lane == shape.num_chosen ? 0 : lane + 1;
-        routes.experts[used] = lane == shape.num_chosen ? 0 : choice.expert;
-        routes.choice_of[used][0] = lane;
-        routes.num_used = shape.num_chosen + 1;
-      }
-    }
-    if (num_tokens > 1) merge_choices(routes, thread);
+  __device__ void clear(Routes& routes) const {
+    const int thread = threadIdx.x;
+    if (thread < packed::kColumns) routes.zeros[thread] = 0;
+    if (thread < kMaxExperts / 32) routes.is_used[thread] = 0;
+    if (thread < kMostUsed) store_as(routes.choice_of[thread], ~uint64_t{0});
   }
 
- private:
-  // A thread for each choice. The first to name an expert notes which other rows do.
-  __device__ void merge_choices(Routes& routes, int thread) const {
-    const int row = thread / (kMaxChosenExperts + 1);
-    const int choice = thread % (kMaxChosenExperts + 1);
-    sync_some<1, kFetcherThreads>();
-    const int expert = routes.choices[row][choice].expert;
-    bool is_first = row < num_tokens && choice < shape.num_chosen;
-    uint64_t choice_of = 0;
-    for (int other = 0; other < num_tokens; ++other) {
-      uint64_t found = kNotChosen;
+  // Every block repeats this, which is quicker than a stage of its own. A warp takes a row.
+  __device__ void route(Routes& routes) const {
+    const int row = warp_index();
+    const int lane = lane_index();
+    if (row >= num_tokens) return;
+    const Choice choice = choose(scores[row], shape.num_experts, shape.num_chosen);
+    const bool is_routed = lane < shape.num_chosen;
+    int used = lane + 1;
+    int num_used = shape.num_chosen + 1;
+    if (num_tokens > 1) {
+      if (is_routed) atomicOr(routes.is_used + choice.expert / 32, 1U << choice.expert % 32);
+      asm volatile("bar.sync 1, %0;" ::"r"(num_tokens * kWarpSize) : "memory");
+      const uint32_t word = routes.is_used[lane % (kMaxExperts / 32)];
+      int through = lane < kMaxExperts / 32 ? __popc(word) : 0;
 #pragma unroll
-      for (int i = 0; i < kMaxChosenExperts; ++i)
-        found = routes.choices[other][i].expert == expert ? i : found;
-      is_first &= other >= row || found == kNotChosen;
-      choice_of |= found << 8 * other;
+      for (int step = 1; step < kMaxExperts / 32; step *= 2) {
+        const int earlier = __shfl_up_sync(kAllLanes, through, step);
+        if (lane >= step) through += earlier;
+      }
+      num_used = 1 + __shfl_sync(kAllLanes, through, kMaxExperts / 32 - 1);
+      used = 1 + __shfl_sync(kAllLanes, through, choice.expert / 32) -
+             __popc(__shfl_sync(kAllLanes, word, choice.expert / 32) >> choice.expert % 32);
     }
-    const unsigned firsts = __ballot_sync(kAllLanes, is_first);
-    routes.new_experts[thread / kWarpSize] = __popc(firsts);
-    sync_some<1, kFetcherThreads>();
-    int used = 1 + __popc(firsts & ((1U << lane_index()) - 1));
-    for (int warp = 0; warp < thread / kWarpSize; ++warp) used += routes.new_experts[warp];
-    if (is_first) {
-      routes.experts[used] = expert;
-      store_as(routes.choice_of[used], choice_of);
-    }
-    if (thread == kFetcherThreads - 1) {
-      routes.num_used = used;
-      routes.experts[0] = 0;
-      store_as<uint64_t>(routes.choice_of[0], shape.num_chosen * 0x0101010101010101ULL);
-    }
+    if (lane > shape.num_chosen) return;
+    routes.choices[row][lane] = choice;
+    routes.experts[is_routed ? used : 0] = is_routed ? choice.expert : 0;
+    routes.choice_of[is_routed ? used : 0][row] = lane;
+    routes.num_used = num_used;
   }
 };
 
@@ -101,10 +91,31 @@ struct ExpertsUp : Routed {
   Divisor tiles_per_expert;
   Weights sides[4];  // the shared gate and up projection, then the routed ones
   Rows<Bf16> hidden;
+  int share_bytes[4] = {};  // of an expert, that each block prefetches
 
   __device__ const Weights& weights(int tile, int side) const {
     return sides[8 * tile < shape.width ? side : 2 + side];
   }
+
+  // Memory would idle until the routes are known. So one warp for each side has L2 fetch the shared expert,
+  // and then the first row's best ones, which are quickly found.
+  __device__ void prefetch_while_routing(int side) const {
+    const auto prefetch_share = [&](int index, int expert) {
+      const Weights& weights = sides[index];
+      const int bytes = shape.width * weights.row_bytes;
+      const int share = share_bytes[index];
+      const int first = blockIdx.x * share;
+      if (first < bytes)
+        prefetch_to_l2(weights.at(expert * shape.width, 0) + first, min(share, bytes - first));
+    };
+    if (lane_index() == 0) prefetch_share(side, 0);
+    wait_for_predecessor();
+    const int num_best = min(shape.num_chosen, 3);
+    const int expert = choose(scores[0], shape.num_experts, num_best).expert;
+    if (lane_index() < num_best) prefetch_share(2 + side, expert);
+    __syncwarp();
+  }
+
   __device__ int num_tiles(const Routes& routes) const { return routes.num_used * shape.width / 8; }
   __device__ int num_strips(int tile, int side, const Routes&) const {
     return weights(tile, side).num_strips();
@@ -187,15 +198,18 @@ bool can_mix_few_rows(const Gpu& gpu, int num_rows, const FeedForwardShape& shap
 
 void mix_experts_for_few_rows(const Gpu& gpu, const NormedRows& in, const FeedForwardShape& shape,
                               Rows<float> scores, const FeedForwardSegments& routed,
-                              const FeedForwardSegments& shared, Bf16* hidden) {
+                              const FeedForwardSegments& shared, Bf16* hidden, const KeptInput* kept) {
   using namespace few_rows;
   const int num_rows = in.num_rows;
   const Rows<Bf16> hidden_rows{hidden, (shape.num_chosen + 1) * shape.width};
-  const ExpertsUp up{{num_rows, (num_rows * shape.num_chosen + 1) * shape.width / 8, shape, scores},
-                     {in},
-                     Divisor(shape.width / 8),
-                     {shared.gate.weights, shared.up.weights, routed.gate.weights, routed.up.weights},
-                     hidden_rows};
+  ExpertsUp up{{num_rows, (num_rows * shape.num_chosen + 1) * shape.width / 8, shape, scores},
+               {.rows = in, .kept = kept},
+               Divisor(shape.width / 8),
+               {shared.gate.weights, shared.up.weights, routed.gate.weights, routed.up.weights},
+               hidden_rows};
+  const int least_blocks = std::min(up.most_tiles / 2, gpu.num_sms);
+  for (size_t i = 0; i < std::size(up.sides); ++i)
+    up.share_bytes[i] = round_up(ceil_div(shape.width * up.sides[i].row_bytes, least_blocks), kStripBytes);
   routed.needs_decoding() || shared.needs_decoding() ? run_packed(gpu, up, PackedRing(up.sides))
                                                      : run(gpu, up);
   ExpertsDown down{{num_rows, in.width / kTileRows, shape, scores},

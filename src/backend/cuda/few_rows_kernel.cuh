@@ -7,12 +7,15 @@
 //   - finishers add up the multipliers' parts, and write the result.
 //
 // A Product says what the tiles are. Beside `input` and the members of Unrouted, it has:
-//   - route(Routes&, thread), if routed: the fetchers work out what the tiles depend on;
+//   - clear(Routes&) and route(Routes&), if routed: the multipliers work out what the tiles depend on;
 //   - kIsGated: whether a tile is eight rows of a gate (side 0) and the same of an up projection (side 1);
 //   - num_strips(tile, side, Routes) and place(tile, side, index, Routes);
 //   - finisher(tile, token, row, Routes): what to call with the sums of tile rows `row` and `row + 8`.
 //
 // few_rows_packed.cuh has the fetchers and multipliers for packed weights.
+//
+// A layer's kernels outgrow the instruction caches, so each launch fetches its code from L2 again, behind the
+// weights. What runs after the wait must be short: unrolling it has always cost more than it gained.
 
 #include <algorithm>
 #include <bit>
@@ -44,7 +47,7 @@ enum class Routing {
 struct alignas(16) Context {
   StripHeader headers[kMostDepth][kStageStrips];
 
-  float square_sums[kMultipliers];
+  float square_sums[kFewRows][kMultipliers];
   Barrier filled[kMostDepth];
   Barrier emptied[kMostDepth];
   Barrier parts_written[2];
@@ -84,53 +87,103 @@ struct NormedInput {
   static constexpr bool kIsExclusive = true;
 
   NormedRows rows;
-  int warps_shift = std::countr_zero(kMultipliers / std::bit_ceil<unsigned>(rows.num_rows));  // of each row
+  // The router leaves what it staged here, and the experts copy that while they find their routes.
+  KeptInput* keep = nullptr;
+  const KeptInput* kept = nullptr;
 
   constexpr int stride() const { return rows.width + kRowPadding; }
   constexpr int bytes() const { return staged_bytes(rows.num_rows, rows.width); }
 
   __device__ void prefetch() const {
+#pragma unroll 1
     for (int column = 8 * threadIdx.x; column < rows.width; column += 8 * kMultiplierThreads) {
       prefetch_to_l2(rows.gain + column);
     }
   }
 
+  __device__ void request_kept(Bf16* staged, Context& context) const {
+    if (kept == nullptr) return;
+    copy_async(staged, kept + 1, bytes(), threadIdx.x, kMultiplierThreads);
+    copy_async(context.square_sums, kept->square_sums, sizeof(KeptInput), threadIdx.x, kMultiplierThreads);
+    commit_copies();
+  }
+
+  // For finishers. The blocks share out the work.
+  __device__ void keep_staged(const Bf16* staged, const Context& context, int thread) const {
+    if (keep == nullptr) return;
+#pragma unroll 1
+    for (int at = 8 * (thread * gridDim.x + blockIdx.x); 2 * at < bytes();
+         at += 8 * kFinishers * kWarpSize * gridDim.x)
+      store_as(reinterpret_cast<Bf16*>(keep + 1) + at, load_as<uint4>(staged + at));
+    if (blockIdx.x == 0)
+      keep->square_sums[thread / kMultipliers][thread % kMultipliers] =
+          context.square_sums[thread / kMultipliers][thread % kMultipliers];
+  }
+
   __device__ const Bf16* wait_and_stage(Bf16* staged, Context& context) const {
-    constexpr int kBatch = 5;
-    const int row = threadIdx.x / kWarpSize >> warps_shift;
-    const int step = 4 * kWarpSize << warps_shift;
-    const int own_column = 4 * threadIdx.x & (step - 1);
-    const int width = row < rows.num_rows ? rows.width : 0;
-    const float* source = rows.row(min(row, rows.num_rows - 1));
+    if (kept != nullptr) {
+      wait_for_copies<0>();
+      return staged;
+    }
     prefetch();
-    wait_for_predecessor();
-    float squares = 0;
-    for (int first = own_column; first < width; first += kBatch * step) {
-      float4 values[kBatch];
-      float4 gains[kBatch];
+    if (rows.num_rows == 1) {
+      wait_and_stage<1, 5>(staged, context);
+    } else {
+      rows.num_rows <= 4 ? wait_and_stage<4, 2>(staged, context)
+                         : wait_and_stage<kFewRows, 1>(staged, context);
+    }
+    return staged;
+  }
+
+  // A thread has four columns of every row, and loads kPasses of those at once. Spare rows repeat the last.
+  template <int kRows, int kPasses>
+  __device__ void wait_and_stage(Bf16* staged, Context& context) const {
+    constexpr int kStep = 4 * kMultiplierThreads;
+    int offsets[kRows];
 #pragma unroll
-      for (int i = 0; i < kBatch; ++i) {
-        if (first + i * step >= width) break;
-        values[i] = __ldcg(reinterpret_cast<const float4*>(source + first + i * step));
-        gains[i] = load_as<float4>(rows.gain + first + i * step);
+    for (int row = 0; row < kRows; ++row)
+      offsets[row] = rows.row(min(row, rows.num_rows - 1)) - rows.residual.values;
+    wait_for_predecessor();
+    float squares[kRows] = {};
+#pragma unroll 1
+    for (int first = 4 * threadIdx.x; first < rows.width; first += kPasses * kStep) {
+      float4 values[kPasses][kRows];
+      float4 gains[kPasses];
+#pragma unroll
+      for (int pass = 0; pass < kPasses; ++pass) {
+        const int column = first + pass * kStep;
+        if (column >= rows.width) break;
+        gains[pass] = load_as<float4>(rows.gain + column);
+#pragma unroll
+        for (int row = 0; row < kRows; ++row) {
+          values[pass][row] =
+              __ldcg(reinterpret_cast<const float4*>(rows.residual.values + offsets[row] + column));
+        }
       }
 #pragma unroll
-      for (int i = 0; i < kBatch; ++i) {
-        if (first + i * step >= width) break;
-        squares += dot(values[i], values[i]);
-        store_as(staged + row * stride() + first + i * step, pack_bf16(values[i] * gains[i]));
+      for (int pass = 0; pass < kPasses; ++pass) {
+        const int column = first + pass * kStep;
+        if (column >= rows.width) break;
+#pragma unroll
+        for (int row = 0; row < kRows; ++row) {
+          squares[row] += dot(values[pass][row], values[pass][row]);
+          store_as(staged + min(row, rows.num_rows - 1) * stride() + column,
+                   pack_bf16(values[pass][row] * gains[pass]));
+        }
       }
     }
-    squares = lane_sum(squares);
-    if (lane_index() == 0) context.square_sums[threadIdx.x / kWarpSize] = squares;
-    return staged;
+#pragma unroll
+    for (float& sum : squares) sum = lane_sum(sum);
+#pragma unroll
+    for (int row = 0; row < kRows; ++row) {
+      if (lane_index() == 0) context.square_sums[row][threadIdx.x / kWarpSize] = squares[row];
+    }
   }
 
   __device__ float factor(int row, const Context& context) const {
     float squares = 0;
 #pragma unroll
-    for (int warp = 0; warp < kMultipliers; ++warp)
-      squares += warp >> warps_shift == row ? context.square_sums[warp] : 0;
+    for (const float sum : context.square_sums[row]) squares += sum;
     return rsqrtf(__fdividef(squares, rows.width) + rows.epsilon);
   }
 };
@@ -151,6 +204,7 @@ struct PlainInput {
   __device__ const Bf16* wait_and_stage(Bf16* staged, Context&) const {
     wait_for_predecessor();
     if (!is_staged) return rows.values;
+#pragma unroll 1
     for (int row = 0; row < num_rows; ++row) {
       copy_async(staged + row * stride(), rows[row], width * sizeof(Bf16), threadIdx.x, kMultiplierThreads);
     }
@@ -159,6 +213,7 @@ struct PlainInput {
     return staged;
   }
 
+  __device__ void keep_staged(const Bf16*, const Context&, int) const {}
   __device__ float factor(int, const Context&) const { return 1; }
 };
 
@@ -179,7 +234,8 @@ class Roles {
       context_.parts_written[threadIdx.x].init(kMultipliers);
       context_.parts_read[threadIdx.x].init(kFinishers);
     }
-    if (threadIdx.x == 0) context_.routed.init(kFetchers);
+    if constexpr (kIsRouted) product.clear(routes_);
+    if (threadIdx.x == 0) context_.routed.init(kMultipliers);
   }
 
   __device__ int wait_for_tiles() {
@@ -187,20 +243,26 @@ class Roles {
     return product_.num_tiles(routes_);
   }
 
-  // For fetchers.
+  // For fetchers, to sleep rather than spin.
   __device__ void route() {
-    if constexpr (kIsRouted) {
-      if constexpr (Product::kRouting == Routing::kAfterWait) wait_and_release();
-      product_.route(routes_, threadIdx.x - kMultiplierThreads);
-      context_.routed.arrive_as_warp();
-    }
+    if constexpr (Product::kRouting == Routing::kAfterWait) wait_for_predecessor();
+  }
+
+  __device__ Bf16* staged() const {
+    return reinterpret_cast<Bf16*>(reinterpret_cast<char*>(parts_) + parts_bytes(product_.num_tokens));
   }
 
   // For multipliers.
   __device__ const Bf16* wait_and_stage() {
-    auto* staged =
-        reinterpret_cast<Bf16*>(reinterpret_cast<char*>(parts_) + parts_bytes(product_.num_tokens));
-    const Bf16* rows = product_.input.wait_and_stage(staged, context_);
+    if constexpr (kIsRouted) {
+      if constexpr (Product::kRouting == Routing::kAfterWait) {
+        wait_and_release();
+        product_.input.request_kept(staged(), context_);
+      }
+      product_.route(routes_);
+      context_.routed.arrive_as_warp();
+    }
+    const Bf16* rows = product_.input.wait_and_stage(staged(), context_);
     sync_some<2, kThreads - kFetcherThreads>();
     return rows;
   }
@@ -229,8 +291,11 @@ class Roles {
   __device__ Share wait_for_share() {
     const int thread = threadIdx.x - kMultiplierThreads - kFetcherThreads;
     const int own = min(thread, 8 * product_.num_tokens - 1);
+    if constexpr (Product::kRouting == Routing::kAfterWait)
+      product_.prefetch_while_routing(thread / kWarpSize);
     wait_for_predecessor();
     sync_some<2, kThreads - kFetcherThreads>();
+    product_.input.keep_staged(staged(), context_, thread);
     return {own / 8, own % 8, own == thread, product_.input.factor(own / 8, context_)};
   }
 
@@ -252,6 +317,7 @@ class Roles {
     const Share share = wait_for_share();
     const int num_tiles = wait_for_tiles();
     StageCursor set{2};
+#pragma unroll 1
     for (int tile = blockIdx.x; tile < num_tiles; tile += gridDim.x) {
       const auto write = product_.finisher(tile, share.token, share.row, routes_);
       const float2 total = add_up(set, share);
@@ -289,8 +355,10 @@ class Block : Roles<Product> {
     this->route();
     const int num_tiles = this->wait_for_tiles();
     StageCursor stage{depth_};
+#pragma unroll 1
     for (int tile = blockIdx.x; tile < num_tiles; tile += gridDim.x) {
       const int num_strips = product_.num_strips(tile, 0, routes_);
+#pragma unroll 1
       for (int first = 0; first < num_strips; first += kStageStrips, stage.advance()) {
         const int own = thread / 8;
         const Strip strip = find_strip(tile, min(first + own, num_strips - 1));
@@ -316,6 +384,7 @@ class Block : Roles<Product> {
 
     StageCursor stage{depth_};
     StageCursor set{2};
+#pragma unroll 1
     for (int tile = blockIdx.x; tile < num_tiles; tile += gridDim.x, set.advance()) {
       float sums[4] = {};
       for (int left = product_.num_strips(tile, 0, routes_); left > 0;
@@ -377,7 +446,10 @@ void run(const Gpu& gpu, const Product& product) {
     return shared_bytes(depth, product.num_tokens, product.input.bytes());
   };
   const int depth = bytes(kMostDepth) <= share ? kMostDepth : kLeastDepth;
-  const dim3 grid(std::min(product.most_tiles, gpu.num_sms));
+  // A last round of a few tiles cannot keep memory busy, so with few rounds fewer blocks take equal shares.
+  const int num_rounds = ceil_div(product.most_tiles, gpu.num_sms);
+  const dim3 grid(is_exclusive ? std::min(product.most_tiles, gpu.num_sms)
+                               : ceil_div(product.most_tiles, num_rounds));
   launch<kernel<Block<Product>, Product, int>>(
       gpu, {grid, kThreads, std::max(bytes(depth), is_exclusive ? share : 0)}, product, depth);
 }

@@ -65,8 +65,8 @@ __device__ inline void request(const Strip& strip, int piece, StripBytes& buffer
   const uint8_t* lower = strip.lower + 16 * piece;
 #pragma unroll
   for (int row = 0; row < 8; ++row, upper += strip.row_bytes, lower += strip.row_bytes) {
-    if (row < strip.num_rows) stream_async_16(buffer.bytes + piece_offset(row, piece), upper);
-    if (row + 8 < strip.num_rows) stream_async_16(buffer.bytes + piece_offset(row + 8, piece), lower);
+    stream_async_16(buffer.bytes + piece_offset(row, piece), upper, row < strip.num_rows);
+    stream_async_16(buffer.bytes + piece_offset(row + 8, piece), lower, row + 8 < strip.num_rows);
   }
   header.format = strip.format;
   header.input_offset = strip.input_offset;

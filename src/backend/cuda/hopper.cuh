@@ -5,6 +5,7 @@
 #include <cuda.h>
 
 #include "backend/cuda/barrier.cuh"
+#include "backend/cuda/matrix.h"
 
 #if !defined(__CUDA_ARCH__) || defined(__CUDA_ARCH_FEAT_SM90_ALL)
 #define QWICK_HOPPER 1
@@ -69,16 +70,32 @@ __device__ inline void copy_box_to_pair(void* shared, const CUtensorMap& map, in
       : "memory");
 }
 
+// An operand's rows, in tiles. A short last one has a map of its own: see padded_rows.
+struct RowBoxes {
+  RowBoxes() = default;
+  RowBoxes(Rows<uint8_t> bytes, int num_rows, int tile_rows)
+      : tile_rows(tile_rows),
+        whole(describe_boxes(bytes.values, num_rows, bytes.stride, tile_rows)),
+        last(describe_boxes(bytes.values, num_rows, bytes.stride, (num_rows - 1) % tile_rows + 1)) {}
+
+  __device__ const CUtensorMap& of(int num_rows) const { return num_rows == tile_rows ? whole : last; }
+
+  int tile_rows = 0;
+  CUtensorMap whole{};
+  CUtensorMap last{};
+};
+
 __device__ inline void prefetch_map(const CUtensorMap& map) {
   asm volatile("prefetch.tensormap [%0];" ::"l"(&map) : "memory");
 }
 
 // In 16-byte pieces.
-__device__ inline void copy_bytes(void* shared, const void* global, int bytes, Barrier& landed) {
+__device__ inline void copy_bytes(void* shared, const void* global, int bytes, Barrier& landed,
+                                  uint64_t policy = cache_policy(false)) {
   asm volatile(
-      "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::"r"(
-          shared_address(shared)),
-      "l"(global), "r"(bytes), "r"(landed.address())
+      "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint [%0], [%1], %2, "
+      "[%3], %4;" ::"r"(shared_address(shared)),
+      "l"(global), "r"(bytes), "r"(landed.address()), "l"(policy)
       : "memory");
 }
 

@@ -86,8 +86,13 @@ CUtensorMap describe_boxes(const void* memory, size_t rows, int row_bytes, int b
 
 size_t loaded_bytes(const StoredMatrix& stored) {
   Arena sizes;
-  for (const StoredMatrix& segment : stored.segments()) lay_out(segment, sizes);
-  return sizes.used_bytes();
+  size_t padding = 0;
+  for (const StoredMatrix& segment : stored.segments()) {
+    const Weights weights = lay_out(segment, sizes);
+    const size_t spare_rows = is_packed(weights.format) ? 0 : padded_rows(weights) - weights.rows;
+    padding = std::max(padding, spare_rows * weights.row_bytes);
+  }
+  return sizes.used_bytes() + padding;
 }
 
 MatrixLoader::MatrixLoader(const Gpu& gpu) : gpu_(gpu) {}
@@ -116,7 +121,8 @@ std::unique_ptr<CudaMatrix> MatrixLoader::load(const StoredMatrix& stored) {
     Segment& loaded = matrix->segments.emplace_back(Segment{.weights = weights, .first_row = first_row});
     first_row += weights.rows;
     if (gpu_.is_hopper && !is_packed(weights.format)) {
-      loaded.wide_boxes = describe_boxes(weights.values, weights.rows, weights.row_bytes, kWideBoxRows);
+      loaded.wide_boxes =
+          describe_boxes(weights.values, padded_rows(weights), weights.row_bytes, kWideBoxRows);
     }
   }
   return matrix;

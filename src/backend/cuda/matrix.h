@@ -70,6 +70,9 @@ struct Points {
 // Rows that Hopper's copy engine fetches at once for a wide tile of a product.
 constexpr int kWideBoxRows = 128;
 
+// The copy engine is slow for boxes that pass the end of what it was told, so a matrix has memory up to here.
+constexpr int padded_rows(const Weights& weights) { return round_up(weights.rows, 2 * kWideBoxRows); }
+
 struct Segment {
   CUtensorMap wide_boxes{};
   Weights weights;

@@ -21,11 +21,13 @@ __device__ inline void copy_async_16(void* shared, const void* global, bool is_v
 
 // For bytes that are read once a step. L2 drops them first, and so keeps code and activations. Where `shared`
 // has a part that all lanes share, ptxas 13.0 may make an illegal instruction of this: it shows as desc[UR1].
-__device__ inline void stream_async_16(void* shared, const void* global) {
+__device__ inline void stream_async_16(void* shared, const void* global, bool is_wanted = true) {
+  uint64_t policy;
+  asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
   asm volatile(
-      "{\n.reg .b64 policy;\ncreatepolicy.fractional.L2::evict_first.b64 policy;\n"
-      "cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, policy;\n}" ::"r"(shared_address(shared)),
-      "l"(global)
+      "{\n.reg .pred p;\nsetp.ne.b32 p, %3, 0;\n@p cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, "
+      "%2;\n}" ::"r"(shared_address(shared)),
+      "l"(global), "l"(policy), "r"(static_cast<int>(is_wanted))
       : "memory");
 }
 
@@ -36,6 +38,7 @@ __device__ inline void copy_async_4(void* shared, const void* global) {
 
 // `num_threads` threads, of which this is number `thread`, copy whole 16-byte pieces.
 __device__ inline void copy_async(void* shared, const void* global, int bytes, int thread, int num_threads) {
+#pragma unroll 1
   for (int at = thread * 16; at < bytes; at += num_threads * 16) {
     copy_async_16(static_cast<char*>(shared) + at, static_cast<const char*>(global) + at);
   }

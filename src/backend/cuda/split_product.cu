@@ -16,7 +16,7 @@ constexpr int kMostSplits = 8;
 constexpr int kLeastSplitStrips = 4;
 
 struct Part {
-  CUtensorMap input_boxes;
+  RowBoxes input_boxes;
   CUtensorMap weight_boxes[2];  // of a tile's two halves: one box for both, or the gate's and the up's
   Weights weights[2];
   Rows<float> input_scales;
@@ -96,15 +96,16 @@ class Block : Shape<kGroups> {
   __device__ void fetch() const {
     const uint64_t policy = cache_policy(gridDim.z == 1);
     const auto request_weights = [&](int strip, int stage) {
-      context_.filled[stage].arrive_expecting(stage_bytes_);
+      context_.filled[stage].arrive_expecting(part_.weight_bytes + num_rows_ * kStripBytes);
       copy_box(weights(stage), part_.weight_boxes[0], strip * kStripBytes, first_column_,
                context_.filled[stage], policy);
       if (!plan_.is_gated) return;
       copy_box(weights(stage) + S::kHalf * kStripBytes, part_.weight_boxes[1], strip * kStripBytes,
                first_column_, context_.filled[stage], policy);
     };
+    const CUtensorMap& input_boxes = part_.input_boxes.of(num_rows_);
     const int end_early = min(first_strip_ + part_.num_stages, end_strip_);
-    prefetch_map(part_.input_boxes);
+    prefetch_map(input_boxes);
 #pragma unroll 1
     for (int strip = first_strip_; strip < end_early; ++strip) request_weights(strip, strip - first_strip_);
     wait_for_predecessor();
@@ -115,7 +116,7 @@ class Block : Shape<kGroups> {
         context_.emptied[stage.index].wait(stage.parity ^ 1);
         request_weights(strip, stage.index);
       }
-      copy_box(weights(stage.index) + part_.weight_bytes, part_.input_boxes, strip * kStripBytes, first_row_,
+      copy_box(weights(stage.index) + part_.weight_bytes, input_boxes, strip * kStripBytes, first_row_,
                context_.filled[stage.index]);
     }
   }
@@ -300,9 +301,9 @@ template <int kGroups>
 void run(const Gpu& gpu, std::span<const TiledProduct> products) {
   using S = Shape<kGroups>;
   const TiledProduct& last = products.back();
-  const int box_rows = std::min(S::kSide, round_up(last.num_dense_rows, 8));
+  const int stage_rows = std::min(S::kSide, round_up(last.num_dense_rows, 8));
   Plan plan{
-      .num_rows = last.num_dense_rows, .input_bytes = box_rows * kStripBytes, .is_gated = last.is_gated};
+      .num_rows = last.num_dense_rows, .input_bytes = stage_rows * kStripBytes, .is_gated = last.is_gated};
   dim3 grid(1, 0, ceil_div(plan.num_rows, S::kSide));
   int least_strips = INT_MAX;
   for (Part* part = plan.parts; const TiledProduct& product : products) {
@@ -312,10 +313,9 @@ void run(const Gpu& gpu, std::span<const TiledProduct> products) {
     const Weights& gate = product.dense[0].weights;
     const Weights& up = product.dense[product.is_gated ? 1 : 0].weights;
     const Rows<uint8_t>& hidden = product.gated_out.bytes;
-    *part++ = {.input_boxes =
-                   describe_boxes(product.in.bytes.values, plan.num_rows, product.in.bytes.stride, box_rows),
-               .weight_boxes = {describe_boxes(gate.values, gate.rows, gate.row_bytes, columns),
-                                describe_boxes(up.values, up.rows, up.row_bytes, columns)},
+    *part++ = {.input_boxes = RowBoxes(product.in.bytes, plan.num_rows, S::kSide),
+               .weight_boxes = {describe_boxes(gate.values, padded_rows(gate), gate.row_bytes, columns),
+                                describe_boxes(up.values, padded_rows(up), up.row_bytes, columns)},
                .weights = {gate, up},
                .input_scales = product.in.scales,
                .width = product.width,

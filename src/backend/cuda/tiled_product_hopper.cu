@@ -26,8 +26,8 @@ using Writer = TileWriter<kHalf>;
 
 struct Job {
   TiledProduct products[2];
-  CUtensorMap input_boxes{};  // of a dense product
-  int cluster = 1;            // two blocks with neighbouring rows fetch half of the weights each, for both
+  RowBoxes input_boxes;  // of a dense product
+  int cluster = 1;       // two blocks with neighbouring rows fetch half of the weights each, for both
   int most_tiles = 0;
   int32_t* progress = nullptr;  // if there are two; see multiply_both
 };
@@ -120,7 +120,7 @@ class Filler {
                                   int stage) const {
     if (strip == 0) shared_.tasks[stage] = {tile, product, tile.row_tile, tile.weights->weights.num_strips()};
     shared_.filled[stage].arrive_expecting(sizeof(shared_.weights[stage]) +
-                                           (kIsDense ? sizeof(shared_.input[stage]) : 0));
+                                           (kIsDense ? max(tile.num_rows, 0) * kStripBytes : 0));
     if (kIsDense && job_.cluster > 1) {
       const int half = blockIdx.x % 2;
       return copy_box_to_pair(shared_.weights[stage][half], tiles.segment(tile, half).wide_boxes,
@@ -166,9 +166,9 @@ class Filler {
       if (thread() == 0 && strip >= num_early_) request_weights(tiles, tile, product, strip, stage_.index);
       if (product == 1 && strip == 0) wait_for_rows(tile);
       const auto* source = reinterpret_cast<const uint4*>(in.bytes.values + strip * kStripBytes);
-      if (kIsDense && thread() == kWarpSize) {
-        copy_box(shared_.input[stage_.index], job_.input_boxes, strip * kStripBytes, tile.first_row,
-                 shared_.filled[stage_.index]);
+      if (kIsDense && thread() == kWarpSize && tile.num_rows > 0) {
+        copy_box(shared_.input[stage_.index], job_.input_boxes.of(tile.num_rows), strip * kStripBytes,
+                 tile.first_row, shared_.filled[stage_.index]);
       }
 #pragma unroll
       for (int pass = 0; pass < kPasses && !kIsDense; ++pass) {
@@ -327,8 +327,7 @@ void run(const Gpu& gpu, Job job) {
   int num_tiles = Tiles::most_tiles(first);
   job.most_tiles = 1 + num_tiles + (job.progress != nullptr ? Tiles::most_tiles(job.products[1]) : 0);
   if (first.tiles == nullptr) {
-    job.input_boxes =
-        describe_boxes(first.in.bytes.values, first.num_dense_rows, first.in.bytes.stride, kRows);
+    job.input_boxes = {first.in.bytes, first.num_dense_rows, kRows};
     const int row_tiles = Tiles::dense_tiles(first);
     const int paired_tiles = round_up(row_tiles, 2) * Tiles::column_tiles(first);
     if (ceil_div(paired_tiles, gpu.num_sms) == ceil_div(num_tiles, gpu.num_sms)) {
