@@ -24,7 +24,8 @@ std::optional<OfficialTemplate> find_official(const GgufFile& model, std::string
   if (architecture.starts_with("qwen35")) {
     if (is_named("3.8") || (family == kQwen38 && !is_named("3.6") && !is_named("3.5")))
       return {{"Qwen3.8", official_templates::qwen38}};
-    if (is_named("3.6") || (family == kQwen36 && !is_named("3.5"))) return {{"Qwen3.6", official_templates::qwen36}};
+    if (is_named("3.6") || (family == kQwen36 && !is_named("3.5")))
+      return {{"Qwen3.6", official_templates::qwen36}};
     // The 0.8B and the 2B think only when asked to.
     const bool is_small = architecture == "qwen35" && model.number("qwen35.embedding_length") <= 2048;
     return {{"Qwen3.5", is_small ? official_templates::qwen35_small : official_templates::qwen35}};
@@ -32,7 +33,8 @@ std::optional<OfficialTemplate> find_official(const GgufFile& model, std::string
   if (architecture == "qwen3next" && (family == kCoder || is_named("Coder")))
     return {{"Qwen3-Coder", official_templates::coder}};
   if (architecture == "qwen3" && !is_named("2507")) return {{"Qwen3", official_templates::qwen3}};
-  if (architecture == "qwen2" && (family == kQwq || is_named("QwQ"))) return {{"QwQ", official_templates::qwq}};
+  if (architecture == "qwen2" && (family == kQwq || is_named("QwQ")))
+    return {{"QwQ", official_templates::qwq}};
   return std::nullopt;
 }
 
@@ -45,7 +47,8 @@ void try_conversations(const ChatTemplate& chat) {
       {.role = Role::kUser, .text = "Hello"},
       {.role = Role::kAssistant, .text = "Hello.", .reasoning = "A greeting."},
       {.role = Role::kUser, .text = "What is in a.txt?"},
-      {.role = Role::kAssistant, .tool_calls = {{.id = "1", .name = "read", .arguments = R"({"path": "a.txt", "lines": [1, 2]})"}}},
+      {.role = Role::kAssistant,
+       .tool_calls = {{.id = "1", .name = "read", .arguments = R"({"path": "a.txt", "lines": [1, 2]})"}}},
       {.role = Role::kTool, .text = "Nothing.", .tool_call_id = "1"}};
   conversation.tools = {R"({"type": "function", "function": {"name": "read", "description": "Reads a file.",
       "parameters": {"type": "object", "required": ["path"], "properties": {

@@ -53,7 +53,8 @@ std::string label_of(const std::string& name) {
   static const std::regex kLabel(
       R"([-._/]((?:ud-)?(?:[it]?q\d(?:_[a-z0-9]{1,3})*|mxfp4(?:_moe)?|bf16|fp?16|fp?32))(?=[-._/]))");
   const fs::path path = name;
-  return last_match(fmt::format("/{}/{}.", path.parent_path().filename().string(), path.filename().string()), kLabel);
+  return last_match(fmt::format("/{}/{}.", path.parent_path().filename().string(), path.filename().string()),
+                    kLabel);
 }
 
 bool is_companion(const std::string& name, Companion kind) {
@@ -73,12 +74,14 @@ bool is_model(const std::string& name) {
 fs::path home_of(const std::string& model) {
   const fs::path folder = fs::path(model).parent_path();
   const std::string label = label_of(model);
-  const bool is_own = !label.empty() && lower_case(folder.filename().string()).find(label) != std::string::npos;
+  const bool is_own =
+      !label.empty() && lower_case(folder.filename().string()).find(label) != std::string::npos;
   return is_own ? folder.parent_path() : folder;
 }
 
 // Links are followed, since the hub's cache consists of them.
-void add_gguf_files(const fs::path& root, const fs::path& folder, int depth, std::vector<std::string>& names) {
+void add_gguf_files(const fs::path& root, const fs::path& folder, int depth,
+                    std::vector<std::string>& names) {
   std::error_code failure;
   for (fs::directory_iterator entry(root / folder, failure), end; entry != end; entry.increment(failure)) {
     const fs::path name = folder / entry->path().filename();
@@ -129,16 +132,19 @@ std::string choose_gguf_model(std::span<const std::string> names, const std::str
   if (wanted.empty()) labels.assign(kUsualLabels.begin(), kUsualLabels.end());
   for (const std::string& each : labels) {
     std::vector<std::string> fitting;
-    for (auto [at, end] = by_label.equal_range(each); at != end; ++at) fitting.push_back(gguf_shards(at->second).front());
+    for (auto [at, end] = by_label.equal_range(each); at != end; ++at)
+      fitting.push_back(gguf_shards(at->second).front());
     if (fitting.size() == 1) return fitting.front();
     if (fitting.size() > 1) {
-      throw Error("{0} has several such models: name one as {0}:FILE, of {1}", place, fmt::join(fitting, ", "));
+      throw Error("{0} has several such models: name one as {0}:FILE, of {1}", place,
+                  fmt::join(fitting, ", "));
     }
   }
   std::set<std::string> choices;
   for (auto [each, name] : by_label) {
     std::string shown = each.empty() ? name : each;
-    if (!each.empty()) std::ranges::transform(each, shown.begin(), [](unsigned char letter) { return std::toupper(letter); });
+    if (!each.empty())
+      std::ranges::transform(each, shown.begin(), [](unsigned char letter) { return std::toupper(letter); });
     choices.insert(shown);
   }
   throw Error("{0} has no {1}: name one as {0}:NAME, of {2}", place,
@@ -159,7 +165,8 @@ std::vector<std::string> rank_companions(std::span<const std::string> names, con
     const fs::path folder = fs::path(name).parent_path();
     const bool is_beside = folder == fs::path(model).parent_path();
     if (!is_companion(name, kind) || !(is_beside || folder == home || folder == home / "MTP")) continue;
-    const std::span<const std::string_view> best = kind == Companion::kTower ? std::span<const std::string_view>(kTowerLabels) : kUsualLabels;
+    const std::span<const std::string_view> best =
+        kind == Companion::kTower ? std::span<const std::string_view>(kTowerLabels) : kUsualLabels;
     const std::string label = label_of(name);
     const ptrdiff_t place =
         kind == Companion::kMtp && label == own_label ? -1 : std::ranges::find(best, label) - best.begin();

@@ -19,8 +19,8 @@ std::vector<std::string> list_gguf_files(const std::filesystem::path& folder);
 
 bool has_gguf_model(std::span<const std::string> names);
 
-// The first shard of the model that `label` names: a quantisation such as "Q4_K_M", a file, or nothing for the
-// usual choice. Throws Error, saying what `place` has, unless exactly one model fits.
+// The first shard of the model that `label` names: a quantisation such as "Q4_K_M", a file, or nothing for
+// the usual choice. Throws Error, saying what `place` has, unless exactly one model fits.
 std::string choose_gguf_model(std::span<const std::string> names, const std::string& label,
                               const std::string& place);
 

@@ -68,7 +68,9 @@ class Keys {
 
   std::vector<double> list(const char* key) const { return file_.numbers(prefix_ + key); }
   std::string text(const char* key) const { return printable(file_.text(prefix_ + key)); }
-  [[noreturn]] void refuse(const char* key, std::string_view need) const { file_.refuse(prefix_ + key, need); }
+  [[noreturn]] void refuse(const char* key, std::string_view need) const {
+    file_.refuse(prefix_ + key, need);
+  }
 
  private:
   const GgufFile& file_;
@@ -150,10 +152,11 @@ json as_config_json(const GgufFile& model) {
   if (architecture.is_hybrid) add_delta_rule(keys, num_layers, config);
   if (architecture.has_experts) {
     const int width = keys.count("expert_feed_forward_length", 1);
-    config.update({{"num_experts", keys.required("expert_count")},
-                   {"num_experts_per_tok", keys.required("expert_used_count")},
-                   {"moe_intermediate_size", width},
-                   {"shared_expert_intermediate_size", keys.count("expert_shared_feed_forward_length", 1, width)}});
+    config.update(
+        {{"num_experts", keys.required("expert_count")},
+         {"num_experts_per_tok", keys.required("expert_used_count")},
+         {"moe_intermediate_size", width},
+         {"shared_expert_intermediate_size", keys.count("expert_shared_feed_forward_length", 1, width)}});
   } else {
     if (keys.count("expert_count", 0, 0) != 0) keys.refuse("expert_count", "0: this architecture is dense");
     config["intermediate_size"] = keys.required("feed_forward_length");
@@ -165,7 +168,8 @@ json as_config_json(const GgufFile& model) {
   return config;
 }
 
-VisionConfig read_gguf_vision_config(const GgufFile& tower, const GgufFile& model, const ModelConfig& config) {
+VisionConfig read_gguf_vision_config(const GgufFile& tower, const GgufFile& model,
+                                     const ModelConfig& config) {
   if (!config.model_type.starts_with("qwen3_5"))
     throw Error("{} is of an architecture that has no vision tower", model.name());
   if (tower.text("general.architecture") != "clip") tower.refuse("general.architecture", R"("clip")");
@@ -199,7 +203,8 @@ VisionConfig read_gguf_vision_config(const GgufFile& tower, const GgufFile& mode
                     {"max_pixels", keys.optional("image_max_pixels")}};
   for (const char* key : {"image_mean", "image_std"}) {
     const std::vector<double> levels = keys.list(key);
-    if (!std::ranges::all_of(levels, [](double level) { return std::isfinite(level); })) keys.refuse(key, "finite");
+    if (!std::ranges::all_of(levels, [](double level) { return std::isfinite(level); }))
+      keys.refuse(key, "finite");
     if (!levels.empty()) processor[key] = levels;
   }
   const std::string prefix = tower.name() + ", read as a config: ";

@@ -44,7 +44,8 @@ GgufPlan plan_gguf_download(std::span<const std::string> names, const HubName& n
   // Opening the others checks their types, too.
   const std::string mtp_input = fmt::format("blk.{}.nextn.eh_proj.weight", config.layers.size());
   bool has_mtp = model.tensors().contains(mtp_input);
-  for (const std::string& shard : std::span(plan.shards).subspan(1)) has_mtp |= open(shard).tensors().contains(mtp_input);
+  for (const std::string& shard : std::span(plan.shards).subspan(1))
+    has_mtp |= open(shard).tensors().contains(mtp_input);
 
   const auto add_first_fitting = [&](Companion kind, const auto& check) {
     for (const std::string& candidate : rank_companions(names, plan.shards.front(), kind)) {
@@ -61,11 +62,13 @@ GgufPlan plan_gguf_download(std::span<const std::string> names, const HubName& n
     }
   };
   if (needs.tower) {
-    add_first_fitting(Companion::kTower, [&](const GgufFile& tower) { read_gguf_vision_config(tower, model, config); });
+    add_first_fitting(Companion::kTower,
+                      [&](const GgufFile& tower) { read_gguf_vision_config(tower, model, config); });
   }
   if (needs.mtp && !has_mtp) {
     add_first_fitting(Companion::kMtp, [&](const GgufFile& layer) {
-      if (!layer.tensors().contains(mtp_input)) throw Error("{} lacks the tensor {}", layer.name(), mtp_input);
+      if (!layer.tensors().contains(mtp_input))
+        throw Error("{} lacks the tensor {}", layer.name(), mtp_input);
     });
   }
   return plan;

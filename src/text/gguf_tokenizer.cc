@@ -29,10 +29,8 @@ constexpr std::string_view kLlama3Pattern =
     R"(|\s*[\r\n]+|\s+(?!\S)|\s+)";
 
 constexpr std::array kSplitters = {
-    Splitter{"qwen35", {kQwen35Pattern}, true},
-    Splitter{"qwen2", {kQwen2Pattern}, true},
-    Splitter{"deepseek-r1-qwen", {kQwen2Pattern}},
-    Splitter{"smollm", {R"(\p{N})", kByteLevelPattern}},
+    Splitter{"qwen35", {kQwen35Pattern}, true},    Splitter{"qwen2", {kQwen2Pattern}, true},
+    Splitter{"deepseek-r1-qwen", {kQwen2Pattern}}, Splitter{"smollm", {R"(\p{N})", kByteLevelPattern}},
     Splitter{"llama-bpe", {kLlama3Pattern}},
 };
 
@@ -59,7 +57,9 @@ bool is_fill_in(std::string_view text) {
 
 std::vector<std::string_view> read_texts(const GgufFile& file, const char* key) {
   std::vector<std::string_view> texts = file.texts(key);
-  const auto is_valid = [](std::string_view text) { return find_invalid_utf8(text) == std::string_view::npos; };
+  const auto is_valid = [](std::string_view text) {
+    return find_invalid_utf8(text) == std::string_view::npos;
+  };
   if (texts.empty() || !std::ranges::all_of(texts, is_valid)) file.refuse(key, "a list of UTF-8 strings");
   return texts;
 }
@@ -89,7 +89,8 @@ TokenizerSpec read_gguf_tokenizer_spec(const GgufFile& file) {
   expect_byte_level_tokenizer(file);
   const Splitter& splitter = find_splitter(file);
   const bool is_llama3 = splitter.patterns[0] == kLlama3Pattern;
-  TokenizerSpec spec{.uses_nfc = splitter.is_qwen || splitter.patterns[0] == kQwen2Pattern, .ignores_merges = is_llama3};
+  TokenizerSpec spec{.uses_nfc = splitter.is_qwen || splitter.patterns[0] == kQwen2Pattern,
+                     .ignores_merges = is_llama3};
   for (const std::string_view pattern : splitter.patterns) {
     if (!pattern.empty()) spec.split_patterns.emplace_back(pattern);
   }
@@ -114,7 +115,8 @@ TokenizerSpec read_gguf_tokenizer_spec(const GgufFile& file) {
   // Qwen's files name a BOS, but the models were trained with none.
   if (!splitter.is_qwen) {
     std::vector<TokenId> start = name_token("bos_token", "tokenizer.ggml.bos_token_id");
-    if (file.number("tokenizer.ggml.add_bos_token").value_or(is_llama3 ? 1 : 0) != 0) spec.prefix = std::move(start);
+    if (file.number("tokenizer.ggml.add_bos_token").value_or(is_llama3 ? 1 : 0) != 0)
+      spec.prefix = std::move(start);
   }
   return spec;
 }

@@ -51,7 +51,9 @@ class Handler(BaseHTTPRequestHandler):
 
     def do_GET(self):
         hub = self.server.hub
-        route, revision, name = re.fullmatch(r"(/bytes|.*?/resolve|.*?/revision)/([^/]+)/?(.*)", self.path).groups()
+        route, revision, name = re.fullmatch(
+            r"(/bytes|.*?/resolve|.*?/revision)/([^/]+)/?(.*)", self.path
+        ).groups()
         assert "%2F" not in name
         revision, name = unquote(revision), unquote(name)
         server = "store" if self.server is hub.store else "hub"
@@ -62,7 +64,9 @@ class Handler(BaseHTTPRequestHandler):
             return self.reply(hub.status or 401)
         if route == f"/api/models/{REPOSITORY}/revision" and commit in hub.commits:
             files = [{"rfilename": name} for name, data in hub.commits[commit].items() if data is not None]
-            return self.reply(200, body=hub.listing or json.dumps({"sha": commit, "siblings": files}).encode())
+            return self.reply(
+                200, body=hub.listing or json.dumps({"sha": commit, "siblings": files}).encode()
+            )
         if route not in (f"/{REPOSITORY}/resolve", "/bytes") or commit not in hub.commits:
             return self.reply(404, {"X-Error-Code": "RevisionNotFound"})
         data = hub.commits[commit].get(name)

@@ -59,7 +59,21 @@ def test_folders_and_the_bundled_model_need_no_hub(hub, user):
 
 @pytest.mark.parametrize(
     "name",
-    ["", "model", "/no/model", "./model", "a/b/c", "../b", "a/b@", "a/b@../x", "a--b/c", "a/b?c", "a/b c", "a/b:", "a/b:../c"],
+    [
+        "",
+        "model",
+        "/no/model",
+        "./model",
+        "a/b/c",
+        "../b",
+        "a/b@",
+        "a/b@../x",
+        "a--b/c",
+        "a/b?c",
+        "a/b c",
+        "a/b:",
+        "a/b:../c",
+    ],
 )
 def test_what_is_no_hub_name_never_reaches_the_hub(hub, user, name):
     assert "cannot find the model" in user.fail(ERROR, name)

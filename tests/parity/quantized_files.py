@@ -11,7 +11,9 @@ from safetensors.torch import load_file, save_file
 
 def pack(codes, bits, axis):
     codes = codes.movedim(axis, -1).long()
-    codes = torch.nn.functional.pad(codes, (0, -codes.shape[-1] % (32 // bits))).unflatten(-1, (-1, 32 // bits))
+    codes = torch.nn.functional.pad(codes, (0, -codes.shape[-1] % (32 // bits))).unflatten(
+        -1, (-1, 32 // bits)
+    )
     return (codes << torch.arange(0, 32, bits)).sum(-1).to(torch.int32).movedim(-1, axis)
 
 
@@ -26,14 +28,27 @@ class Groups:
 
     def config(self):
         if self.method == "compressed-tensors":
-            weights = {"type": "int", "num_bits": self.bits, "group_size": self.size, "symmetric": self.is_symmetric}
-            return {"quant_method": self.method, "format": "pack-quantized", "config_groups": {"all": {"weights": weights}}}
+            weights = {
+                "type": "int",
+                "num_bits": self.bits,
+                "group_size": self.size,
+                "symmetric": self.is_symmetric,
+            }
+            return {
+                "quant_method": self.method,
+                "format": "pack-quantized",
+                "config_groups": {"all": {"weights": weights}},
+            }
         config = {"quant_method": self.method, "bits": self.bits, "group_size": self.size}
         if self.method == "awq":
             return config | {"version": "GEMM", "zero_point": True}
         # Qwen's symmetric files are said to store their zero points whole, and still to be called classic.
         is_classic = self.zero_bias or self.is_symmetric
-        return config | {"sym": self.is_symmetric, "desc_act": False, "checkpoint_format": "gptq" if is_classic else "gptq_v2"}
+        return config | {
+            "sym": self.is_symmetric,
+            "desc_act": False,
+            "checkpoint_format": "gptq" if is_classic else "gptq_v2",
+        }
 
     def tensors(self, weight):
         size = weight.shape[1] if self.size < 0 else self.size
@@ -41,13 +56,23 @@ class Groups:
         high = groups.abs().amax(2) if self.is_symmetric else groups.amax(2)
         low = -high if self.is_symmetric else groups.amin(2)
         scales = ((high - low) / top).to(self.scale_type)
-        zeros = torch.full_like(low, (top + 1) // 2) if self.is_symmetric else (-low / scales).round().clamp(0, top)
+        zeros = (
+            torch.full_like(low, (top + 1) // 2)
+            if self.is_symmetric
+            else (-low / scales).round().clamp(0, top)
+        )
         codes = (groups / scales[..., None] + zeros[..., None]).round().clamp(0, top).flatten(1)
         if self.method == "compressed-tensors":
-            stored = {"weight_packed": pack(codes, self.bits, 1), "weight_scale": scales, "weight_shape": torch.tensor(weight.shape)}
+            stored = {
+                "weight_packed": pack(codes, self.bits, 1),
+                "weight_scale": scales,
+                "weight_shape": torch.tensor(weight.shape),
+            }
             return stored | ({} if self.is_symmetric else {"weight_zero_point": pack(zeros, self.bits, 0)})
         if self.method == "awq":
-            words = [pack(each.T.unflatten(1, (-1, 8))[..., AWQ_ORDER].flatten(1), 4, 1) for each in (codes, zeros)]
+            words = [
+                pack(each.T.unflatten(1, (-1, 8))[..., AWQ_ORDER].flatten(1), 4, 1) for each in (codes, zeros)
+            ]
             return {"qweight": words[0], "qzeros": words[1], "scales": scales.T}
         return {
             "qweight": pack(codes.T, self.bits, 0),
@@ -67,10 +92,16 @@ class Bytes:
     def config(self):
         kind = "float" if self.dtype == FP8 else "int"
         weights = {"type": kind, "num_bits": 8, "strategy": self.sharing}
-        return {"quant_method": "compressed-tensors", "format": f"{kind}-quantized", "config_groups": {"all": {"weights": weights}}}
+        return {
+            "quant_method": "compressed-tensors",
+            "format": f"{kind}-quantized",
+            "config_groups": {"all": {"weights": weights}},
+        }
 
     def tensors(self, weight):
-        tile = {"channel": (1, weight.shape[1]), "tensor": weight.shape, "block": (FP8_BLOCK, FP8_BLOCK)}[self.sharing]
+        tile = {"channel": (1, weight.shape[1]), "tensor": weight.shape, "block": (FP8_BLOCK, FP8_BLOCK)}[
+            self.sharing
+        ]
         tiles = weight.unflatten(1, (-1, tile[1])).unflatten(0, (-1, tile[0]))
         top = FP8_MAX if self.dtype == FP8 else 127
         scales = (tiles.abs().amax((1, 3), keepdim=True) / top).to(self.scale_type)
@@ -97,6 +128,8 @@ def quantize(source, folder, method, is_chosen=FP8_MATRIX.search):
     def replace(name, values):
         if not is_chosen(name):
             return {name: values}
-        return {name.removesuffix("weight") + part: each for part, each in method.tensors(values.float()).items()}
+        return {
+            name.removesuffix("weight") + part: each for part, each in method.tensors(values.float()).items()
+        }
 
     return rewrite(source, folder, replace, method.config())

@@ -1,4 +1,4 @@
-"""GGUF files of every architecture against transformers, which is given the checkpoint that they came from."""
+"""GGUF files of every architecture against transformers on the checkpoint that they came from."""
 
 import re
 from dataclasses import replace
@@ -19,7 +19,9 @@ YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 
 
 CASES = {
     "qwen35-ratio3-tied": lambda: hybrid("Qwen3.5-4B", 3),
-    "qwen35moe-ratio3-205-experts": lambda: hybrid("Qwen3.6-35B-A3B", 3, num_experts=205, moe_intermediate_size=64, shared_expert_intermediate_size=64),
+    "qwen35moe-ratio3-205-experts": lambda: hybrid(
+        "Qwen3.6-35B-A3B", 3, num_experts=205, moe_intermediate_size=64, shared_expert_intermediate_size=64
+    ),
     "qwen35moe-fused": lambda: hybrid("Qwen3.8-2.4T-A95B", 2, num_experts=12),
     "qwen3next-ratio3": lambda: hybrid("Qwen3-Coder-Next", 3, num_experts=12),
     "qwen3next-fused": lambda: hybrid("Qwen3-Coder-Next", 2, num_experts=12),
@@ -47,7 +49,9 @@ def test_llama3_divides_its_frequencies(tmp_path):
     model = convert(tmp_path / "model")
     plain, scaled = (empty_model(each, "cpu").model.rotary_emb.inv_freq for each in (LLAMA, config))
     model.tensors["rope_freqs.weight"] = (plain / scaled).numpy()
-    assert_passes("llama3", compare(tmp_path / "model", config, model.write(tmp_path / "model.gguf"), tmp_path))
+    assert_passes(
+        "llama3", compare(tmp_path / "model", config, model.write(tmp_path / "model.gguf"), tmp_path)
+    )
 
 
 def type_of(name):
@@ -71,7 +75,9 @@ def test_mixed_types_in_shards(case, tmp_path):
         # A scale tells the reference that these are integers.
         return {name: torch.from_numpy(rounded), name + "_scale": torch.ones(1)}
 
-    assert_passes(case, compare(rewrite(tmp_path / "plain", tmp_path / "model", dequantised), config, path, tmp_path))
+    assert_passes(
+        case, compare(rewrite(tmp_path / "plain", tmp_path / "model", dequantised), config, path, tmp_path)
+    )
 
 
 @pytest.mark.parametrize("place", ["inside", "beside"])
@@ -84,7 +90,9 @@ def test_mtp_layer(place, tmp_path):
         model = model.only(lambda name: not name.startswith("blk.4."))
         model = model.with_keys({"qwen35.block_count": 4, "qwen35.nextn_predict_layers": None})
     path = model.write(tmp_path / "model.gguf")
-    assert_passes(place, DraftComparison(tmp_path / "model", config, DEVICE, tmp_path, model=str(path)).findings())
+    assert_passes(
+        place, DraftComparison(tmp_path / "model", config, DEVICE, tmp_path, model=str(path)).findings()
+    )
 
 
 def test_value_heads_left_in_their_order_break_parity(tmp_path, monkeypatch):

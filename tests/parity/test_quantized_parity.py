@@ -83,7 +83,9 @@ def test_rounding_at_load(name, method, tmp_path):
             for part, rows in zip(parts, expert.chunk(len(parts)), strict=True)
         }
 
-    rounded = quantize(rewrite(tmp_path / "fused", tmp_path / "split", split_experts), tmp_path / "model", method)
+    rounded = quantize(
+        rewrite(tmp_path / "fused", tmp_path / "split", split_experts), tmp_path / "model", method
+    )
     assert_passes(name, compare(rounded, config, tmp_path, model=str(tmp_path / "fused"), quantization=name))
 
 
@@ -109,7 +111,9 @@ def test_a_wrong_zero_point_breaks_parity(tmp_path):
 def test_wrong_groups_are_named(suffix, change, message, tmp_path, capfd):
     config = qwen3()
     sound = quantize(write_plain(config, tmp_path), tmp_path / "sound", Groups("gptq", is_symmetric=False))
-    wrong = rewrite(sound, tmp_path / "wrong", lambda name, each: {name: change(each) if name.endswith(suffix) else each})
+    wrong = rewrite(
+        sound, tmp_path / "wrong", lambda name, each: {name: change(each) if name.endswith(suffix) else each}
+    )
     with pytest.raises(ParityError):
         find_model(str(wrong))
     assert message in capfd.readouterr().err
@@ -121,7 +125,9 @@ def test_the_empty_biases_of_autogptq_are_passed_over(tmp_path, capfd):
     def with_biases(value):
         def add(name, values):
             is_bare = name.endswith("scales") and not re.search(r"[qkv]_proj", name)
-            return {name: values} | ({name.replace("scales", "bias"): torch.full_like(values[0], value)} if is_bare else {})
+            return {name: values} | (
+                {name.replace("scales", "bias"): torch.full_like(values[0], value)} if is_bare else {}
+            )
 
         return str(rewrite(sound, tmp_path / str(value), add))
 

@@ -46,7 +46,9 @@ class GgufModel:
 
     def with_keys(self, changes: dict[str, Any]) -> "GgufModel":
         """None removes a key."""
-        return replace(self, keys={key: each for key, each in (self.keys | changes).items() if each is not None})
+        return replace(
+            self, keys={key: each for key, each in (self.keys | changes).items() if each is not None}
+        )
 
     def write(self, path: Path, **splitting: Any) -> Path:
         """Returns the only or first file."""
@@ -175,7 +177,9 @@ def convert(folder: Path, fuses: bool = False) -> GgufModel:
     for path in folder.glob("*.safetensors"):
         for name, values in load_file(path).items():
             name = name.replace("language_model.", "").replace("mtp.layers.0", f"model.layers.{num_layers}")
-            name = re.sub(r"^mtp\.(\w+)", lambda part: f"model.layers.{num_layers}.{MTP_NAMES[part[1]]}", name)
+            name = re.sub(
+                r"^mtp\.(\w+)", lambda part: f"model.layers.{num_layers}.{MTP_NAMES[part[1]]}", name
+            )
             if "visual." not in name:
                 tensors[name] = values.float().numpy()
     model = GgufModel(shape_keys(config, int(any("eh_proj" in name for name in tensors))))
@@ -201,7 +205,9 @@ def convert(folder: Path, fuses: bool = False) -> GgufModel:
             values = values + 1
         elif architecture == "llama" and re.search(r"[qk]_proj", name):
             head_size = text["hidden_size"] // text["num_attention_heads"]
-            values = _regroup(values.reshape(-1, head_size, values.shape[1]), 2, head_size // 2, 1).reshape(values.shape)
+            values = _regroup(values.reshape(-1, head_size, values.shape[1]), 2, head_size // 2, 1).reshape(
+                values.shape
+            )
         elif name.endswith("shared_expert_gate.weight"):
             values = values[0]
         name = name.replace("dt_bias", "dt_proj.bias")

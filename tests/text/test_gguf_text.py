@@ -62,7 +62,10 @@ def test_ids_and_text_are_those_of_tokenizer_json(splitter, tmp_path):
         ({"tokenizer.ggml.token_type": [1]}, "token_type is a list of 1, but must be a list of 2016"),
         ({"tokenizer.ggml.merges": ["ab"]}, "each with a space between"),
         ({"tokenizer.ggml.merges": [b"a \xff"]}, "UTF-8"),
-        ({"general.architecture": "llama", "tokenizer.chat_template": "{% if"}, "cannot use the chat template"),
+        (
+            {"general.architecture": "llama", "tokenizer.chat_template": "{% if"},
+            "cannot use the chat template",
+        ),
     ],
 )
 def test_faults_are_named(keys, message, tmp_path):
@@ -71,10 +74,19 @@ def test_faults_are_named(keys, message, tmp_path):
 
 
 def test_sampling_defaults(tmp_path):
-    path = write(tmp_path, {"general.sampling.temp": 0.5, "general.sampling.top_k": 40, "general.sampling.penalty_repeat": 1.25})
+    path = write(
+        tmp_path,
+        {"general.sampling.temp": 0.5, "general.sampling.top_k": 40, "general.sampling.penalty_repeat": 1.25},
+    )
     with Probe() as probe:
         defaults = probe("sampling", folder=str(path))
-    assert defaults == {"temperature": 0.5, "top_k": 40, "top_p": None, "min_p": None, "repetition_penalty": 1.25}
+    assert defaults == {
+        "temperature": 0.5,
+        "top_k": 40,
+        "top_p": None,
+        "min_p": None,
+        "repetition_penalty": 1.25,
+    }
 
 
 TOOL = {"type": "function", "function": {"name": "read", "parameters": {"type": "object", "properties": {}}}}
@@ -106,7 +118,10 @@ def test_a_template_that_fails_gives_way_to_the_official_one(model, architecture
 
     def render(probe, source, name):
         keys = {"general.architecture": architecture, f"{architecture}.embedding_length": width}
-        probe("load", folder=str(write(tmp_path, keys | {"general.name": name, "tokenizer.chat_template": source})))
+        probe(
+            "load",
+            folder=str(write(tmp_path, keys | {"general.name": name, "tokenizer.chat_template": source})),
+        )
         return probe("chat", **CHAT)["text"]
 
     with Probe() as probe:
@@ -115,6 +130,10 @@ def test_a_template_that_fails_gives_way_to_the_official_one(model, architecture
         assert edited.startswith("Edited.")
         assert "official" not in capfd.readouterr().err
         # Either the rest of the template or the name tells the family.
-        for source, name in [(FLAWS[0] + official, "Tuned"), (FLAWS[1] + official, "Tuned"), (FLAWS[0], model)]:
+        for source, name in [
+            (FLAWS[0] + official, "Tuned"),
+            (FLAWS[1] + official, "Tuned"),
+            (FLAWS[0], model),
+        ]:
             assert render(probe, source, name) == expected
             assert "official chat template, since" in capfd.readouterr().err
