@@ -1,14 +1,15 @@
 """Times the CPU back end beside a peer's llama-bench, on the same random GGUF files, and prints tables.
 
-    python bench/cpu_comparison.py models types --peer PATH/llama-bench --peer-flags="-rtr 0,1 -thp 1"
+    python bench/cpu_comparison.py models types --peer PATH/llama-bench --peer-flags="-rtr 1"
 
-Where the peer's flags give it several set-ups, its best counts. Run nothing else meanwhile.
+Given several --peer-flags, the peer runs with each, and its best counts. Run nothing else meanwhile.
 """
 
 import argparse
 import json
 import re
 import shlex
+import statistics
 import subprocess
 import tempfile
 from dataclasses import dataclass
@@ -60,11 +61,11 @@ def peer_rates(args: argparse.Namespace, file: Path, case: Case) -> dict[int, fl
     if not args.peer:
         return {}
     flags = ["-m", file, "-t", args.threads, "-r", args.repeats, "-p", ",".join(map(str, case.prompts))]
-    text = output_of(args.peer, *flags, "-n", STEPS, "-o", "json", *shlex.split(args.peer_flags))
     rates: dict[int, float] = {}
-    for row in json.loads(text[text.index("[\n") :]):
-        median = sorted(row["samples_ts"])[args.repeats // 2]
-        rates[row["n_prompt"]] = max(rates.get(row["n_prompt"], 0), median)
+    for set_up in args.peer_flags or [""]:
+        text = output_of(args.peer, *flags, "-n", STEPS, "-o", "json", *shlex.split(set_up))
+        for length, samples in re.findall(r'"n_prompt": (\d+).*?"samples_ts": (\[.*?\])', text, re.DOTALL):
+            rates[int(length)] = max(rates.get(int(length), 0), statistics.median(json.loads(samples)))
     return rates
 
 
@@ -101,7 +102,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("tables", nargs="+", choices=[*FILE_CASES, "batches"])
     parser.add_argument("--peer", type=Path, help="llama-bench, of llama.cpp or ik_llama.cpp")
-    parser.add_argument("--peer-flags", default="")
+    parser.add_argument("--peer-flags", action="append")
     parser.add_argument("--decoder-bench", type=Path, default=ROOT / "build" / "decoder_bench")
     parser.add_argument("--instruction-set", help="ours; the fastest by default")
     parser.add_argument("--threads", type=int, default=2)

@@ -201,8 +201,11 @@ double multiply_in_registers() {
   const volatile uint32_t unknown = blocks::kEachByte;
   ByteLine lines[kRows] = {};
   DecodedRun run;
-  for (auto& step : run.steps) {
-    for (Words& weights : step) weights = splat_word(unknown);
+  HWY_UNROLL(4)
+  for (int i = 0; i < kPanelVectors; ++i) {
+    const Words weights = splat_word(unknown);  // few enough to stay in registers
+    HWY_UNROLL(8)
+    for (auto& step : run.steps) step[i] = weights;
   }
   Ints sums[kRows][kPanelVectors] = {};
   for (int round = 0; round < kRounds; ++round) {
