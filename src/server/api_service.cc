@@ -1,5 +1,6 @@
 #include "server/api_service.h"
 
+#include <malloc.h>
 #include <spdlog/spdlog.h>
 
 #include <algorithm>
@@ -18,6 +19,7 @@ constexpr std::string_view kHealthPath = "/health";
 constexpr std::string_view kRootPath = "/";  // Claude Code probes it
 constexpr std::string_view kModelsPath = "/v1/models";
 constexpr std::string_view kOneModelPath = "/v1/models/";
+constexpr size_t kLargeBodyBytes = size_t{16} << 20;
 
 // The message may quote the request, so the log gets only the field or the code.
 void refuse(std::string_view route, ErrorShape shape, const ApiError& error, HttpReply& reply) {
@@ -52,6 +54,7 @@ struct ApiService::Call {
   std::shared_ptr<HttpReply> reply;
   std::stop_source abandoned;
   Generation::Clock::time_point arrival = Generation::Clock::now();
+  std::shared_ptr<void> life = std::make_shared<bool>();  // ends with its reply
 };
 
 const ApiService::Route& ApiService::find_route(const HttpRequest& request) {
@@ -114,13 +117,15 @@ void ApiService::handle(HttpRequest request, std::shared_ptr<HttpReply> reply) {
   const Route& route = find_route(request);
   if (!route.is_post()) return reply->send(answer_get(request.path));
   const Call call{route, std::move(reply)};
+  if (request.body.size() > kLargeBodyBytes) large_calls_.push_back(call.life);
   call.reply->on_hang_up([abandoned = call.abandoned]() mutable { abandoned.request_stop(); });
-  server_.post_to_worker([this, call, body = std::move(request.body)] { read_post(call, body); });
+  server_.post_to_worker(
+      [this, call, body = std::move(request.body)]() mutable { read_post(call, std::move(body)); });
 }
 
 // On a worker.
-void ApiService::read_post(const Call& call, const std::string& body) try {
-  Post post{Field::parse(body)};
+void ApiService::read_post(const Call& call, std::string body) try {
+  Post post{Field::parse(std::exchange(body, {}))};
   if (call.route.read != nullptr) {
     post.conversation = call.route.read(post.body);
     apply_media_kwargs(post.body, post.conversation);
@@ -150,7 +155,8 @@ void ApiService::answer_post(const Call& call, Post&& post) try {
   server_.post_to_loop([this, call, generation] {
     if (!call.reply->is_open()) return spdlog::info("{} cancelled by the client", call.route.path);
     generations_.insert(generation);
-    generation->start([this, weak = std::weak_ptr(generation)] { generations_.erase(weak.lock()); });
+    generation->start(
+        [this, weak = std::weak_ptr(generation), life = call.life] { generations_.erase(weak.lock()); });
   });
 } catch (const std::exception&) {
   refuse_post(call);
@@ -192,6 +198,9 @@ HttpResponse ApiService::refusal(int status, std::string_view message) const {
 
 void ApiService::tick() {
   for (const auto& generation : generations_) generation->keep_alive();
+  // malloc keeps what each thread frees for that thread, which would come to many copies of a large body.
+  if (std::erase_if(large_calls_, [](const auto& life) { return life.expired(); }) > 0)
+    server_.post_to_worker([] { malloc_trim(0); });
 }
 
 void ApiService::finish_all() {

@@ -4,6 +4,7 @@
 #include <memory>
 #include <stop_token>
 #include <unordered_set>
+#include <vector>
 
 #include "server/access.h"
 #include "server/generation.h"
@@ -29,7 +30,7 @@ class ApiService final : public HttpService {
   struct Call;
 
   static const Route& find_route(const HttpRequest& request);
-  void read_post(const Call& call, const std::string& body);
+  void read_post(const Call& call, std::string body);
   void answer_post(const Call& call, Post&& post);
   void refuse_post(const Call& call);
   HttpResponse answer_get(std::string_view path) const;
@@ -39,6 +40,7 @@ class ApiService final : public HttpService {
   const AccessRules access_;
   const std::time_t start_time_ = std::time(nullptr);
   std::unordered_set<std::shared_ptr<Generation>> generations_;
+  std::vector<std::weak_ptr<void>> large_calls_;
   std::stop_source stopping_;
 };
 

@@ -8,6 +8,7 @@
 #include <unordered_map>
 
 #include "server/api_error.h"
+#include "server/encoded_strings.h"
 #include "server/limits.h"
 
 namespace qwick {
@@ -17,6 +18,8 @@ namespace {
 // time in an ordered object's keys.
 class TreeBuilder final : public nlohmann::json_sax<Json> {
  public:
+  explicit TreeBuilder(std::map<size_t, std::string> taken) : taken_(std::move(taken)) {}
+
   Json take_root() { return std::move(values_.front()); }
 
   bool null() override { return add(nullptr); }
@@ -24,7 +27,10 @@ class TreeBuilder final : public nlohmann::json_sax<Json> {
   bool number_integer(int64_t value) override { return add(value); }
   bool number_unsigned(uint64_t value) override { return add(value); }
   bool number_float(double value, const std::string& /*text*/) override { return add(value); }
-  bool string(std::string& value) override { return add(std::move(value)); }
+  bool string(std::string& value) override {
+    const auto taken = taken_.find(num_strings_++);
+    return add(std::move(taken == taken_.end() ? value : taken->second));
+  }
   bool binary(binary_t& /*value*/) override { return false; }
   bool key(std::string& name) override { return string(name); }
   bool start_array(size_t /*size*/) override { return open(); }
@@ -53,6 +59,8 @@ class TreeBuilder final : public nlohmann::json_sax<Json> {
     // Without the library's leading error number, and without a quotation that may be as long as the body.
     std::string_view cause = error.what();
     cause.remove_prefix(cause.find("] ") + 2);
+    if (!taken_.empty() && cause.starts_with("parse error at "))  // a place that is not the client's
+      cause.remove_prefix(cause.find(": ") + 2);
     cause = cause.substr(0, std::min(cause.find("; last read"), size_t{300}));
     throw ApiError(400, fmt::format("the request body is not valid JSON: {}", cause));
   }
@@ -83,6 +91,8 @@ class TreeBuilder final : public nlohmann::json_sax<Json> {
   std::vector<Json> values_;    // the elements, or the keys and values in turn, of every open container
   std::vector<size_t> starts_;  // where each of those containers begins
   size_t num_values_ = 0;
+  std::map<size_t, std::string> taken_;  // the strings that the parser does not see
+  size_t num_strings_ = 0;
 };
 
 // The UTF-16 unit of the \u escape that starts `text`, or 0.
@@ -120,7 +130,13 @@ Field::Field(const Json* value, const Field* parent, std::string_view key, std::
       index_(index) {}
 
 Field Field::parse(std::string_view body) {
-  TreeBuilder builder;
+  SplitJson split = take_encoded_strings(body);
+  if (!split.strings.empty()) body = split.rest;
+  if (body.size() > kMaxParsedBytes) {
+    throw ApiError(413, fmt::format("the request body is over {} MiB, not counting files in base64",
+                                    kMaxParsedBytes >> 20));
+  }
+  TreeBuilder builder(std::move(split.strings));
   const std::string mended = replace_lone_surrogates(body);
   Json::sax_parse(mended.empty() ? body : mended, &builder);
   auto document = std::make_shared<const Json>(builder.take_root());

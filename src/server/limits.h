@@ -8,7 +8,8 @@
 namespace qwick {
 
 constexpr size_t kMaxHeaderBytes = size_t{64} << 10;
-constexpr size_t kMaxBodyBytes = size_t{64} << 20;
+constexpr size_t kMaxBodyBytes = size_t{512} << 20;
+constexpr size_t kMaxParsedBytes = size_t{64} << 20;  // of a body, without its files in base64
 constexpr size_t kMaxUnreadBytes = size_t{32} << 20;  // of a stream, behind the write in progress
 constexpr size_t kMaxJsonDepth = 128;
 constexpr size_t kMaxJsonValues = size_t{8} << 20;

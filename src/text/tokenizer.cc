@@ -13,6 +13,8 @@
 namespace qwick {
 namespace {
 
+constexpr size_t kMaxTextBytes = size_t{64} << 20;
+
 class AddedTokenTrie {
  public:
   void add(std::string_view text, TokenId token) {
@@ -110,6 +112,7 @@ struct Tokenizer::Tables {
 
   void encode(std::string_view text, const MarkedText& marks, TokenCache* cache,
               std::vector<TokenId>& tokens) const {
+    if (text.size() > kMaxTextBytes) throw InvalidRequest("the text is over {} MiB", kMaxTextBytes >> 20);
     if (const size_t offset = find_invalid_utf8(text); offset != std::string_view::npos) {
       throw InvalidRequest("the text is not valid UTF-8 at byte {}", offset);
     }

@@ -96,7 +96,17 @@ def test_what_is_not_acceptable_http(server, data, status):
 
 
 def test_a_client_that_sends_all_of_a_huge_body_still_gets_the_reason(server):
+    with server.connect() as connection:
+        connection.sendall(f"POST /tokenize HTTP/1.1\r\nContent-Length: {513 << 20}\r\n\r\n".encode())
+        for _ in range(513):
+            connection.sendall(bytes(1 << 20))
+        assert b"512 MiB" in read_to_end(connection)
+
+
+def test_only_files_may_pass_the_limit_on_text(server):
     assert "64 MiB" in server.post(COMPLETIONS, b" " * (65 << 20), 413)["error"]["message"]
+    like_base64 = b'{"prompt": "' + b"a1" * (33 << 20) + b'"}'
+    assert "64 MiB" in server.post(COMPLETIONS, like_base64, 400)["error"]["message"]
 
 
 @pytest.mark.parametrize("streams", [False, True])

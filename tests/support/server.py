@@ -101,6 +101,11 @@ class Server:
             http_client=anthropic.DefaultHttpxClient(trust_env=False),
         )
 
+    def memory(self, kind: str = "VmRSS") -> int:
+        """In bytes."""
+        with open(f"/proc/{self.process.pid}/status") as status:
+            return next(int(line.split()[1]) << 10 for line in status if line.startswith(kind))
+
     def connect(self) -> socket.socket:
         return socket.create_connection(("127.0.0.1", self.port), TIMEOUT)
 
