@@ -74,6 +74,18 @@ def test_a_failed_step_never_runs_an_old_program(checkout, step):
     assert checkout.run().stdout == "</><serve>"
 
 
+@pytest.mark.parametrize("failing", ["", "apt-get install*ffmpeg"])
+def test_ffmpeg_is_tried_once_and_is_not_needed(checkout, failing):
+    others = checkout.home / "all but ffprobe"
+    others.mkdir()
+    for program in Path("/usr/bin").iterdir():
+        if program.name != "ffprobe":
+            (others / program.name).symlink_to(program)
+    for num_tries in (1, 0):
+        assert checkout.run(PATH=f"{checkout.home}:{others}", FAIL=failing).stdout == "</><serve>"
+        assert sum(call.endswith(" ffmpeg") for call in checkout.calls("apt-get install")) == num_tries
+
+
 def test_cuda_is_compiled_on_request(checkout):
     checkout.run("build")
     assert checkout.run("build", QWICK_CUDA="1", NVCC_RELEASE="13").returncode == 0
