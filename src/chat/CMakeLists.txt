@@ -1,4 +1,6 @@
+find_package(OpenSSL REQUIRED COMPONENTS Crypto)
 qwick_library(chat qwick_text qwick_media)
+target_link_libraries(qwick_chat PRIVATE OpenSSL::Crypto)
 
 # Qwen's own chat templates, as strings in the program.
 file(GLOB templates CONFIGURE_DEPENDS templates/*.jinja)

@@ -5,14 +5,47 @@
 #include <algorithm>
 #include <map>
 #include <mutex>
-#include <ranges>
 #include <thread>
+
+#include "chat/recent_media.h"
+#include "media/hasher.h"
 
 namespace qwick {
 namespace {
 
 constexpr size_t kOpenedAtOnce = 4;  // for one request
 constexpr size_t kMaxRememberedFaults = 1024;
+constexpr size_t kMaxRecentBytes = 512'000'000;
+constexpr size_t kMaxRecentFiles = 1024;
+
+// Whether it is fetched, read from a disk or shown to ffprobe.
+bool is_slow_to_open(const Attachment& attachment) {
+  const auto is_outside = [](const std::string& reference) { return !reference.starts_with("data:"); };
+  return (attachment.medium == Medium::kVideo && !attachment.is_frame_list) ||
+         std::ranges::any_of(attachment.references, is_outside);
+}
+
+// Each text follows its length, so no two lists give one digest.
+Digest extend_digest(const Digest& before, std::initializer_list<std::string_view> texts) {
+  Hasher hasher;
+  hasher.add(before);
+  for (const std::string_view text : texts) {
+    hasher.add(std::array{text.size()});
+    hasher.add(text);
+  }
+  return hasher.finish();
+}
+
+// `history` is the digest of the messages as far as its own.
+Digest key_of(const Attachment& attachment, size_t index, const Digest& history) {
+  const auto& [least, most, fps, num_frames, frame_least, frame_most] = attachment.options;
+  Digest key = extend_digest(
+      history, {fmt::format("{} {} {} {} {} {} {} {} {}", index, name_of(attachment.medium),
+                            attachment.is_frame_list, least.value_or(0), most.value_or(0), fps.value_or(0),
+                            num_frames.value_or(0), frame_least.value_or(0), frame_most.value_or(0))});
+  for (const std::string& reference : attachment.references) key = extend_digest(key, {reference});
+  return key;
+}
 
 std::string cannot_read(Medium medium, std::string_view cause) {
   return fmt::format("holds {} that cannot be read: {}", medium == Medium::kImage ? "an image" : "a video",
@@ -46,16 +79,18 @@ void write_notes(Message& message, const std::map<const Attachment*, std::string
 
 struct AttachmentOpener::Task {
   Attachment* attachment;
+  size_t message;  // the index of its own
   bool is_new;
-  std::string cause;  // why an old one could not be opened
+  bool is_answered;           // a reply follows it
+  std::string cause;          // why an old one could not be opened
+  std::optional<Digest> key;  // among the recent files, if it belongs there
+  std::optional<Media> recalled;
 };
 
 // A file can have a sound header and a damaged body, which shows only when the engine asks for its pixels.
 // Such files are remembered, so that they too can become notes.
 class AttachmentOpener::DecodingFaults {
  public:
-  using Digest = decltype(Media::digest);
-
   void add(const Digest& digest, std::string cause) {
     const std::lock_guard lock(mutex_);
     if (causes_.size() == kMaxRememberedFaults) causes_.clear();
@@ -81,6 +116,8 @@ class AttachmentOpener::DecodingFaults {
 MediaOptions with_defaults(MediaOptions options, const MediaOptions& defaults) {
   if (!options.min_pixels) options.min_pixels = defaults.min_pixels;
   if (!options.max_pixels) options.max_pixels = defaults.max_pixels;
+  if (!options.min_frame_pixels) options.min_frame_pixels = defaults.min_frame_pixels;
+  if (!options.max_frame_pixels) options.max_frame_pixels = defaults.max_frame_pixels;
   if (!options.fps && !options.num_frames) {
     options.fps = defaults.fps;
     options.num_frames = defaults.num_frames;
@@ -94,21 +131,18 @@ AttachmentOpener::AttachmentOpener(const AttachmentRules& rules, const MediaSize
     : images_(rules.images),
       videos_(rules.videos),
       loader_(std::make_shared<MediaLoader>(rules.access, sizes)),
-      faults_(std::make_shared<DecodingFaults>()) {}
+      faults_(std::make_shared<DecodingFaults>()),
+      recent_(std::make_shared<RecentMedia>(kMaxRecentBytes, kMaxRecentFiles)) {}
 
 bool AttachmentOpener::may_wait(const Conversation& conversation) const {
-  const auto is_outside = [](const std::string& reference) { return !reference.starts_with("data:"); };
-  for (const Message& message : conversation.messages) {
-    for (const Attachment& attachment : message.attachments) {
-      const bool is_video_file = attachment.medium == Medium::kVideo && !attachment.is_frame_list;
-      if (is_video_file || std::ranges::any_of(attachment.references, is_outside)) return loader_ != nullptr;
-    }
-  }
-  return false;
+  return loader_ != nullptr && std::ranges::any_of(conversation.messages, [](const Message& message) {
+           return std::ranges::any_of(message.attachments, is_slow_to_open);
+         });
 }
 
 void AttachmentOpener::open(Conversation& conversation, const std::stop_token& stop) const {
   std::vector<Task> tasks = screen(conversation);
+  recall(conversation, tasks);
   std::stop_source stopper;
   const std::stop_callback follow(stop, [&] { stopper.request_stop(); });
   MediaRequest request{stopper.get_token()};
@@ -116,9 +150,8 @@ void AttachmentOpener::open(Conversation& conversation, const std::stop_token& s
   std::atomic<size_t> num_taken = 0;
   const auto work = [&] {
     try {
-      // The newest come first, as only they can fail the request.
       for (size_t i = num_taken++; i < tasks.size() && !stopper.stop_requested(); i = num_taken++)
-        run(tasks[tasks.size() - 1 - i], request);
+        run(tasks[i], conversation.messages.size(), request);
     } catch (const std::exception&) {
       if (stopper.request_stop()) refusal = std::current_exception();
     }
@@ -148,18 +181,21 @@ std::string AttachmentOpener::why_unseen(Medium medium) const {
   return rules_of(medium).max_count == 0 ? "--limit-mm-per-prompt allows none" : "";
 }
 
-// Lists those that are to be opened, and refuses what can be refused before that.
+// Lists those that are to be opened, and refuses what can be refused before that. The newest come first, as
+// only they can fail the request.
 std::vector<AttachmentOpener::Task> AttachmentOpener::screen(Conversation& conversation) const {
   const std::span<Message> messages = conversation.messages;
   const ptrdiff_t question = find_last(messages, Role::kUser);
   const size_t num_whole = messages.size() - (conversation.continues_reply && !messages.empty() ? 1 : 0);
-  const ptrdiff_t first_new = std::max(question, find_last(messages.first(num_whole), Role::kAssistant));
+  const ptrdiff_t reply = find_last(messages.first(num_whole), Role::kAssistant);
   std::vector<Task> tasks;
   std::map<Medium, int> counts;
   int num_unseen = 0;
-  for (ptrdiff_t i = 0; i < std::ssize(messages); ++i) {
+  for (ptrdiff_t i = std::ssize(messages) - 1; i >= 0; --i) {
     const Role role = messages[i].role;
-    for (Attachment& attachment : messages[i].attachments) {
+    const bool is_new = i >= std::max(question, reply);
+    for (size_t j = messages[i].attachments.size(); j-- > 0;) {
+      Attachment& attachment = messages[i].attachments[j];
       const std::string_view name = name_of(attachment.medium);
       const auto refuse = [&](const std::string& why) {
         throw BadAttachment(attachment.label, fmt::format("is of type {}, but {}", name, why));
@@ -170,9 +206,11 @@ std::vector<AttachmentOpener::Task> AttachmentOpener::screen(Conversation& conve
       } else if (role != Role::kUser && role != Role::kTool) {
         refuse("the model sees those only in user messages and in tools' results");
       } else if (const int most = rules_of(attachment.medium).max_count; ++counts[attachment.medium] > most) {
-        refuse(fmt::format("--limit-mm-per-prompt allows at most {} of those in a conversation", most));
+        if (is_new) refuse(fmt::format("--limit-mm-per-prompt allows at most {} of those", most));
+        attachment.media.reset();
+        ++num_unseen;
       } else if (!attachment.media) {
-        tasks.push_back({&attachment, i >= first_new});
+        tasks.push_back({&attachment, static_cast<size_t>(i), is_new, /*is_answered=*/i < reply});
       }
     }
   }
@@ -180,10 +218,31 @@ std::vector<AttachmentOpener::Task> AttachmentOpener::screen(Conversation& conve
   return tasks;
 }
 
-void AttachmentOpener::run(Task& task, MediaRequest& request) const {
+// A link may expire, and an agent may save each screenshot under one name. So a file is known by its place
+// in a conversation, and the model goes on seeing there what it saw. Instructions, which may tell the time,
+// are no part of that place.
+void AttachmentOpener::recall(const Conversation& conversation, std::span<Task> tasks) const {
+  Digest history{};
+  size_t num_read = 0;
+  for (size_t i = tasks.size(); i-- > 0;) {
+    Task& task = tasks[i];
+    if (!is_slow_to_open(*task.attachment)) continue;
+    for (; num_read <= task.message; ++num_read) {
+      const Message& message = conversation.messages[num_read];
+      if (message.role != Role::kSystem && message.role != Role::kDeveloper)
+        history = extend_digest(history, {message.text, message.tool_call_id});
+    }
+    task.key = key_of(*task.attachment,
+                      task.attachment - conversation.messages[task.message].attachments.data(), history);
+    if (task.is_answered) task.recalled = recent_->find(*task.key, conversation.messages.size());
+  }
+}
+
+void AttachmentOpener::run(Task& task, size_t num_messages, MediaRequest& request) const {
   Attachment& attachment = *task.attachment;
   try {
-    Media media = load(attachment, request);
+    Media media = task.recalled ? *task.recalled : load(attachment, request);
+    if (task.key && !task.recalled) recent_->keep(*task.key, media, num_messages);
     task.is_new ? faults_->forget(media.digest) : faults_->throw_if_known(media.digest);
     media.decode = [decode = std::move(media.decode), digest = media.digest, faults = faults_,
                     label = attachment.label,

@@ -8,9 +8,11 @@
 
 namespace qwick {
 
+class RecentMedia;
+
 // What a request may bring of one medium.
 struct MediumRules {
-  int max_count = 999;  // in one conversation
+  int max_count = 999;  // in one prompt, which has the newest
   MediaOptions defaults;
 };
 
@@ -47,7 +49,8 @@ class AttachmentOpener {
   const MediumRules& rules_of(Medium medium) const { return medium == Medium::kImage ? images_ : videos_; }
   std::string why_unseen(Medium medium) const;
   std::vector<Task> screen(Conversation& conversation) const;
-  void run(Task& task, MediaRequest& request) const;
+  void recall(const Conversation& conversation, std::span<Task> tasks) const;
+  void run(Task& task, size_t num_messages, MediaRequest& request) const;
   Media load(const Attachment& attachment, MediaRequest& request) const;
 
   std::string why_blind_;
@@ -55,6 +58,7 @@ class AttachmentOpener {
   MediumRules videos_;
   std::shared_ptr<const MediaLoader> loader_;  // null if it cannot see
   std::shared_ptr<DecodingFaults> faults_;
+  std::shared_ptr<RecentMedia> recent_;
 };
 
 }  // namespace qwick

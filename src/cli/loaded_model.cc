@@ -107,10 +107,10 @@ LoadedModel::LoadedModel(const ModelOptions& options)
 
 void LoadedModel::choose_attachments(const ModelOptions& options) {
   const VisionModel* vision = checkpoint_.vision();
-  served_.attachments =
-      can_see() ? make_opener(options.attachments, vision->config, engine_->plan().max_picture_tokens)
-                : AttachmentOpener(vision == nullptr ? checkpoint_.why_no_vision()
-                                                     : why_tower_is_unwanted(options));
+  served_.attachments = can_see() ? make_opener(options.attachments, vision->config,
+                                                engine_->plan().max_picture_tokens, engine_->max_length())
+                                  : AttachmentOpener(vision == nullptr ? checkpoint_.why_no_vision()
+                                                                       : why_tower_is_unwanted(options));
 }
 
 void LoadedModel::choose_sampling(const std::string& overrides) {

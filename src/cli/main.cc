@@ -104,7 +104,7 @@ void add_media_options(CLI::App& command, AttachmentRules& rules) {
         }));
   };
   add_json("--limit-mm-per-prompt", read_media_counts,
-           R"(The most pictures and videos in a conversation, such as {"image": 8, "video": 0})");
+           R"(The most pictures and videos that the model sees at once, such as {"image": 8, "video": 0})");
   // vLLM's way to give one member of a JSON flag.
   command.add_option("--limit-mm-per-prompt.image", rules.images.max_count)->check(not_negative())->group("");
   command.add_option("--limit-mm-per-prompt.video", rules.videos.max_count)->check(not_negative())->group("");

@@ -50,13 +50,16 @@ void read_media_io_kwargs(const Field& kwargs, AttachmentRules& rules) {
   add_defaults(Field::parse("{}"), kwargs, rules);
 }
 
-AttachmentOpener make_opener(AttachmentRules rules, const VisionConfig& config, int max_picture_tokens) {
+AttachmentOpener make_opener(AttachmentRules rules, const VisionConfig& config, int max_picture_tokens,
+                             int max_length) {
   rules.videos.defaults = with_defaults(rules.videos.defaults, {.fps = config.frames_per_second});
+  // Like a picture, a video leaves half of the window to the rest.
+  const int64_t half_window = int64_t{max_length} / 2 * kPatchFrames * kTokenSide * kTokenSide;
   return {rules,
           {.token_side = kTokenSide,
            .frames_per_group = kPatchFrames,
            .picture = {config.min_picture_pixels, config.max_picture_pixels},
-           .video = {config.min_video_pixels, config.max_video_pixels},
+           .video = {config.min_video_pixels, std::min<int64_t>(config.max_video_pixels, half_window)},
            .max_group_tokens = max_picture_tokens}};
 }
 

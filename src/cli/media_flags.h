@@ -13,6 +13,7 @@ void read_media_counts(const Field& counts, AttachmentRules& rules);
 void read_processor_kwargs(const Field& kwargs, AttachmentRules& rules);
 void read_media_io_kwargs(const Field& kwargs, AttachmentRules& rules);
 
-AttachmentOpener make_opener(AttachmentRules rules, const VisionConfig& config, int max_picture_tokens);
+AttachmentOpener make_opener(AttachmentRules rules, const VisionConfig& config, int max_picture_tokens,
+                             int max_length);
 
 }  // namespace qwick

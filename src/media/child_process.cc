@@ -64,8 +64,7 @@ ChildProcess::ChildProcess(std::vector<std::string> arguments, const Descriptor&
   if (error == ENOENT || error == EACCES) {
     throw InvalidRequest(
         "a video file needs ffmpeg, but its program '{}' is not in the PATH. Install ffmpeg, or send a list "
-        "of "
-        "frames",
+        "of frames",
         program_);
   }
   if (error != 0) throw Error("cannot start {}: {}", program_, std::strerror(error));

@@ -60,6 +60,7 @@ Media MediaLoader::open_picture(std::string_view reference, const MediaOptions& 
   const std::shared_ptr<const OpenedPicture> picture = read_picture(reference, request, hasher);
   const PixelSize target = picture_target(picture->upright_size(), sizes_, options);
   Media media = describe(kPicture, target, {}, sizes_, hasher);
+  media.file_bytes = picture->file_bytes();
   media.decode = [picture, target, gates = gates_](std::span<uint8_t> pixels, const std::stop_token& stop) {
     picture->decode(target, pixels, *gates, stop);
   };
@@ -87,6 +88,7 @@ Media MediaLoader::open_frames(std::span<const std::string_view> references, con
   fill_last_group(sample, sizes_.frames_per_group);
   frames.resize(sample.indices.size(), frames.back());
   Media media = describe(kFrames, target, sample, sizes_, hasher);
+  for (const auto& frame : frames) media.file_bytes += frame->file_bytes();
   media.decode = [frames, target, gates = gates_](std::span<uint8_t> pixels, const std::stop_token& stop) {
     const size_t frame_bytes = 3 * target.area();
     const Gate::Share helpers = gates->helpers.take_up_to(frames.size() - 1);
@@ -121,6 +123,7 @@ Media MediaLoader::open_video(std::string_view reference, const MediaOptions& op
       video_target(facts.layout.upright(), static_cast<int>(sample.indices.size()), sizes_, options);
   fill_last_group(sample, sizes_.frames_per_group);
   Media media = describe(kVideo, target, sample, sizes_, hasher);
+  media.file_bytes = video->file_bytes();
   media.decode = [video, indices = sample.indices, target, gates = gates_](std::span<uint8_t> pixels,
                                                                            const std::stop_token& stop) {
     video->decode(indices, target, pixels, *gates, stop);

@@ -30,6 +30,7 @@ struct Media {
   std::vector<std::string>
       timestamps;  // the text before each group, such as "<0.2 seconds>"; none for a picture
   std::array<uint8_t, 32> digest{};  // of the file's bytes, and of all else that decides the pixels
+  size_t file_bytes = 0;             // that it holds, in memory or in a temporary file
 
   // Fills `pixels`: [num_frames, height, width, RGB]. Any thread may call it, any number of times.
   std::function<void(std::span<uint8_t> pixels, const std::stop_token& stop)> decode;

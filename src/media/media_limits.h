@@ -1,6 +1,6 @@
 #pragma once
 
-// What a picture or a video may bring or take. docs/pictures.md lists these.
+// What a picture or a video may bring or take. docs/media.md lists these.
 
 #include <chrono>
 #include <cstddef>

@@ -38,7 +38,9 @@ struct MediaOptions {
   std::optional<int64_t> min_pixels;  // these replace the model's, but cannot raise its maximum
   std::optional<int64_t> max_pixels;
   std::optional<double> fps;  // frames to take from each second of a video, or the rate of a list; 2 if unset
-  std::optional<int> num_frames;  // to take in all; for a video file, this or `fps`
+  std::optional<int> num_frames;            // to take in all; for a video file, this or `fps`
+  std::optional<int64_t> min_frame_pixels;  // of each of a video's frames, where those above are of them all
+  std::optional<int64_t> max_frame_pixels;
 };
 
 }  // namespace qwick

@@ -14,6 +14,7 @@ class OpenedPicture {
   explicit OpenedPicture(std::string bytes);
   OpenedPicture(const OpenedPicture&) = delete;
 
+  size_t file_bytes() const { return bytes_.size(); }
   PixelSize upright_size() const { return file_.layout.upright(); }
 
   // `out` is [height, width, RGB], and is the same for any number of threads.

@@ -42,8 +42,8 @@ PixelSize enlarge(PixelSize size, int num_frames, int64_t min_pixels, int step) 
   return {side(size.width), side(size.height)};
 }
 
-PixelSize fit(PixelSize size, int num_frames, int rounded_frames, PixelRange range, const MediaSizes& sizes) {
-  const int step = sizes.token_side;
+PixelSize fit(PixelSize size, int num_frames, int rounded_frames, PixelRange range, int step,
+              int max_tokens) {
   PixelSize target{nearest_multiple(size.width, step), nearest_multiple(size.height, step)};
   if (rounded_frames * target.area() > range.max) {
     target = shrink(size, num_frames, range.max, step);
@@ -52,11 +52,11 @@ PixelSize fit(PixelSize size, int num_frames, int rounded_frames, PixelRange ran
   }
   target = {std::max(target.width, step), std::max(target.height, step)};
 
-  const int64_t cap = int64_t{sizes.max_group_tokens} * step * step;
+  const int64_t cap = int64_t{max_tokens} * step * step;
   if (target.area() <= cap) return target;
   target = shrink(size, 1, cap, step);
   // A side that was raised to one token leaves less for the other.
-  const int longest = sizes.max_group_tokens * step;
+  const int longest = max_tokens * step;
   return {std::min(target.width, longest), std::min(target.height, longest)};
 }
 
@@ -72,7 +72,7 @@ Layout pad_strip(Layout layout) {
 }
 
 PixelSize picture_target(PixelSize upright, const MediaSizes& sizes, const MediaOptions& options) {
-  return fit(upright, 1, 1, asked_range(sizes.picture, options), sizes);
+  return fit(upright, 1, 1, asked_range(sizes.picture, options), sizes.token_side, sizes.max_group_tokens);
 }
 
 PixelSize video_target(PixelSize upright, int num_frames, const MediaSizes& sizes,
@@ -82,8 +82,13 @@ PixelSize video_target(PixelSize upright, int num_frames, const MediaSizes& size
     upright = {static_cast<int>(upright.width * scale), static_cast<int>(upright.height * scale)};
   }
   num_frames = std::max(num_frames, sizes.frames_per_group);
-  return fit(upright, num_frames, nearest_multiple(num_frames, sizes.frames_per_group),
-             asked_range(sizes.video, options), sizes);
+  PixelRange range = asked_range(sizes.video, options);
+  if (options.min_frame_pixels) range.min = std::min(*options.min_frame_pixels * num_frames, range.max);
+  const int64_t asked_tokens =
+      options.max_frame_pixels.value_or(kMaxFramePixels) / sizes.token_side / sizes.token_side;
+  return fit(upright, num_frames, nearest_multiple(num_frames, sizes.frames_per_group), range,
+             sizes.token_side,
+             static_cast<int>(std::clamp<int64_t>(asked_tokens, 1, sizes.max_group_tokens)));
 }
 
 }  // namespace qwick

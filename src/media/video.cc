@@ -142,6 +142,7 @@ Video::Video(std::chrono::milliseconds time_limit) : time_limit_(time_limit) {
 }
 
 void Video::append(std::string_view bytes) {
+  file_bytes_ += bytes.size();
   while (!bytes.empty()) {
     const ssize_t count = TEMP_FAILURE_RETRY(write(file_.get(), bytes.data(), bytes.size()));
     if (count < 0) throw Error("cannot write the video to a temporary file: {}", std::strerror(errno));

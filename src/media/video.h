@@ -29,6 +29,7 @@ class Video {
   void append(std::string_view bytes);
   // Once all is appended.
   void probe(MediaGates& gates, const std::stop_token& stop);
+  size_t file_bytes() const { return file_bytes_; }
   const VideoFacts& facts() const { return facts_; }
 
   // `indices` never fall. `out` is [indices, height, width, RGB].
@@ -37,6 +38,7 @@ class Video {
 
  private:
   Descriptor file_;
+  size_t file_bytes_ = 0;
   std::chrono::milliseconds time_limit_;
   VideoFacts facts_;
 };

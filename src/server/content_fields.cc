@@ -24,21 +24,29 @@ std::optional<int64_t> read_pixels(const Field& field) {
   return field ? std::optional(field.integer(1, kMostPixels)) : std::nullopt;
 }
 
-// vLLM writes -1 for a rate or a count that is not to be used.
-MediaOptions read_options(const Field& holder) {
+// vLLM writes -1 for a rate or a count that is not to be used. In a video's part, the areas are those of
+// one frame, as in Qwen's examples.
+MediaOptions read_options(const Field& holder, bool is_video_part = false) {
   MediaOptions options{read_pixels(holder["min_pixels"]), read_pixels(holder["max_pixels"])};
   if (const Field fps = holder["fps"]; fps && fps.number(-1, 1000) > 0)
     options.fps = std::stod(fps.json_text());  // as a float it could take one frame too few
-  if (const int count = holder["num_frames"].integer_or(0, -1, std::numeric_limits<int>::max()); count > 0)
+  const Field frames = holder[holder["num_frames"] ? "num_frames" : "nframes"];
+  if (const int count = frames.integer_or(0, -1, std::numeric_limits<int>::max()); count > 0)
     options.num_frames = count;
   if (holder["detail"].string_or("") == "low" && !options.max_pixels) options.max_pixels = kLowDetailPixels;
+  if (is_video_part) {
+    options.min_frame_pixels = std::exchange(options.min_pixels, {});
+    options.max_frame_pixels = std::exchange(options.max_pixels, {});
+    // It counts a pair of frames once.
+    if (const auto total = read_pixels(holder["total_pixels"])) options.max_pixels = 2 * *total;
+  }
   const Field size = holder["size"];
   // These two are areas, despite their names.
   return with_defaults(options, {read_pixels(size.member_if_object("shortest_edge")),
                                  read_pixels(size.member_if_object("longest_edge"))});
 }
 
-// A URL, an object that has one, or Anthropic's source.
+// A URL, an object that has one, Anthropic's source or MCP's part.
 void add_reference(const Field& field, Attachment& attachment) {
   if (!field.is_object()) return attachment.references.push_back(field.string());
   if (const Field url = field["url"]) return attachment.references.push_back(url.string());
@@ -49,14 +57,22 @@ void add_reference(const Field& field, Attachment& attachment) {
 
 Attachment read_attachment(const Field& part, Medium medium) {
   Attachment attachment{.medium = medium, .label = part.name()};
-  if (medium != Medium::kImage && medium != Medium::kVideo) return attachment;
-  attachment.options = read_options(part);
-  const std::string_view name = name_of(medium);
+  const Field file = part["file"];
+  const Field file_data = (file.is_object() ? file : part)["file_data"];
+  for (const Medium seen : {Medium::kImage, Medium::kVideo}) {
+    if (file_data.is_string() && file_data.string().starts_with(fmt::format("data:{}/", name_of(seen))))
+      attachment.medium = seen;
+  }
+  const bool is_video = attachment.medium == Medium::kVideo;
+  if (attachment.medium != Medium::kImage && !is_video) return attachment;
+  attachment.options = read_options(part, is_video);
+  const std::string_view name = name_of(attachment.medium);
   const std::string url_key = fmt::format("{}_url", name);
-  for (const Field& source : {part[url_key], part[name], part["source"], part["url"]}) {
+  for (const Field& source : {part[url_key], part[name], part["source"], file_data, part}) {
     if (!source) continue;
-    attachment.is_frame_list = medium == Medium::kVideo && source.is_array();
-    if (source.is_object()) attachment.options = with_defaults(read_options(source), attachment.options);
+    attachment.is_frame_list = is_video && source.is_array();
+    if (source.is_object())
+      attachment.options = with_defaults(read_options(source, is_video), attachment.options);
     if (!attachment.is_frame_list) add_reference(source, attachment);
     for (size_t i = 0; attachment.is_frame_list && i < source.size(); ++i)
       attachment.references.push_back(source.at(i).string());

@@ -14,6 +14,7 @@ from support.pictures import (
     image_part,
     save,
     say,
+    screenshot,
     video_part,
     write_clip,
 )
@@ -113,6 +114,36 @@ def test_a_url_that_has_gone(allowing, host):
     history = [say(image_part(f"{host.url}/gone.png")), say("I see it.", role="assistant"), *user("Hi")]
     assert "[image omitted: " in allowing.prompt(history)
     assert "gone.png" not in allowing.log
+
+
+def test_a_picture_outlives_its_link(allowing, host):
+    messages = [say(image_part(f"{host.url}/a.png"), DESCRIBE)]
+    with Api(allowing, "chat") as api:
+        first = api.ask(messages)
+        host.files.clear()
+        second = api.ask([*messages, first.as_message(), *user("What colour was it?")])
+    assert (second.content, host.num_connections) == ("It was red.", 1)
+
+
+def test_screenshots_may_share_one_name(allowing, folder):
+    path = folder / "screen.png"
+    messages = user("Call screenshot.")
+    for i, colour in enumerate(("black", "green", "blue")):
+        path.write_bytes(save(draw(colour, "square")))
+        messages += screenshot(image_part(str(path)), key=str(i))
+        start = len(allowing.log)
+        usage = allowing.post(CHAT, {"messages": messages, "max_tokens": 1})["usage"]
+        allowing.wait_for_log(f" 1 of {i + 1} pictures encoded", start)
+        assert usage["prompt_tokens_details"]["cached_tokens"] >= 80 * i
+
+
+def test_a_conversation_that_has_not_grown_sees_a_link_change(allowing, host):
+    messages = [say(image_part(f"{host.url}/a.png"), DESCRIBE), say("I see it.", role="assistant")]
+    with Api(allowing, "chat") as api:
+        for colour in ("red", "blue"):
+            host.files["/a.png"] = save(draw(colour))
+            api.ask([*messages, *user("What colour was it?")])
+    assert host.num_connections == 2
 
 
 def test_files_come_only_from_the_allowed_folder(server, allowing, folder):

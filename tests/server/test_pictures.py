@@ -1,6 +1,7 @@
 """The model sees pictures, wherever a client puts them, and goes on seeing them."""
 
 import re
+import time
 
 import pytest
 from PIL import Image
@@ -58,6 +59,27 @@ def test_every_spelling_of_a_picture(server):
     for part in ({"image_url": url}, {"image": url}, {"url": url}, {"source": {"type": "url", "url": url}}):
         kind = "image_url" if "image_url" in part else "image"
         assert answer(server, say({"type": kind} | part, DESCRIBE)) == RED_CIRCLE
+    for part in (
+        {"type": "image", "data": url.partition(",")[2], "mimeType": "image/png"},
+        {"type": "file", "file": {"filename": "a.png", "file_data": url}},
+        {"type": "input_file", "file_data": url},
+    ):
+        assert answer(server, say(part, DESCRIBE)) == RED_CIRCLE
+
+
+def test_a_history_may_hold_more_pictures_than_text_and_leaves_no_memory_taken():
+    photo = image_part(save(draw(), "JPEG") + bytes(3 << 20))
+    messages = user("Call screenshot.")
+    for i in range(17):
+        messages += screenshot(photo, key=str(i))
+    with Server("tiny", "--max-model-len", 4096) as server:
+        most = server.memory() + 80e6
+        for _ in range(4):
+            assert server.prompt(messages).count(IMAGE) == 17
+        deadline = time.monotonic() + 10
+        while server.memory() > most:
+            assert time.monotonic() < deadline, server.memory() - most
+            time.sleep(0.1)
 
 
 def test_tokens_are_counted_as_they_are_computed(server):

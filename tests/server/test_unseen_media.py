@@ -53,14 +53,16 @@ def damaged_png(colour="red"):
     return file[:100] + bytes(200) + file[300:]
 
 
+def cap_memory(server):
+    """It may take 1 GB more than it has now. CUDA maps too much for such a cap."""
+    if DEVICE == "cpu":
+        resource.prlimit(server.process.pid, resource.RLIMIT_DATA, (server.memory("VmData") + 10**9,) * 2)
+
+
 @pytest.fixture(scope="module")
 def capped():
-    """It may take 1 GB more than it has at the start. CUDA maps too much for such a cap."""
     with Server("tiny", *SMALL, MALLOC_ARENA_MAX=2) as server:
-        with open(f"/proc/{server.process.pid}/status") as status:
-            used = next(int(line.split()[1]) << 10 for line in status if line.startswith("VmData"))
-        if DEVICE == "cpu":
-            resource.prlimit(server.process.pid, resource.RLIMIT_DATA, (used + 10**9,) * 2)
+        cap_memory(server)
         yield server
         reply = server.post(CHAT, {"messages": [say(PICTURE, DESCRIBE)], "temperature": 0})
         assert reply["choices"][0]["message"]["content"] == RED_CIRCLE
@@ -83,9 +85,19 @@ def test_bad_files(capped, part, cause):
     assert_refused(capped, [*user("Call screenshot."), *screenshot(part)], "cannot be read", cause)
 
 
+def test_damaged_clips(capped, tmp_path):
+    file = write_clip(tmp_path / "a.mp4", draw_move("up", 8), 2).read_bytes()
+    start, end = file.index(b"mdat") + 4, file.index(b"moov") - 4
+    without_index, without_frames = file[:end], file[:start] + bytes(end - start) + file[end:]
+    for damaged in (without_index, without_frames):
+        error = capped.post(CHAT, {"messages": [say(video_part(damaged))], "stream": True}, 400)["error"]
+        assert "the video is corrupt" in error["message"]
+
+
 def test_a_missing_ffmpeg(tmp_path):
     clip = write_clip(tmp_path / "a.mp4", draw_move("up", 4), 2)
-    with Server("tiny", *SMALL, PATH=tmp_path) as server:
+    with Server("tiny", *SMALL, PATH=tmp_path, MALLOC_ARENA_MAX=2) as server:
+        cap_memory(server)
         assert_refused(server, [say(video_part(clip))], "ffmpeg")
         server.post(CHAT, {"messages": [say({"type": "video", "video": [to_url(draw())]})], "max_tokens": 1})
 
@@ -136,7 +148,9 @@ def test_limits_on_the_number():
         "tiny", *SMALL, "--limit-mm-per-prompt", '{"image": 2}', "--limit-mm-per-prompt.video", 0
     ) as server:
         server.post(CHAT, {"messages": [say(PICTURE, PICTURE)], "max_tokens": 1})
-        assert_refused(server, [say(PICTURE), *screenshot(PICTURE, PICTURE)], "at most 2")
+        assert_refused(server, [say(PICTURE), *screenshot(PICTURE, PICTURE, PICTURE)], "at most 2")
+        prompt = server.prompt([say("a", PICTURE, "b", PICTURE), *screenshot("c", PICTURE)])
+        assert "a[image omitted]b<|vision_start|>" in prompt and "c<|vision_start|>" in prompt
         assert_refused(server, [say(video_part(b""))], "--limit-mm-per-prompt")
 
 

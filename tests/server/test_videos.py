@@ -73,6 +73,25 @@ def test_a_lists_timestamps(server):
     assert timestamps(server, frames_part(draw_move("up", 5), fps=0.5)) == [1.0, 5.0, 8.0]
 
 
+def test_a_parts_areas_are_those_of_one_frame(server):
+    frames = draw_move("up", 1) * 4
+
+    def tokens_of_a_pair(request=None, **options):
+        prompt = server.prompt([say(frames_part(frames, **options))], mm_processor_kwargs=request)
+        return prompt.count("<|video_pad|>") / len(re.findall(GROUP, prompt))
+
+    assert tokens_of_a_pair() == tokens_of_a_pair(detail="low") == 64
+    assert tokens_of_a_pair(max_pixels=128 * 128) == tokens_of_a_pair(total_pixels=2 * 128 * 128) == 16
+    assert tokens_of_a_pair({"max_pixels": 4 * 128 * 128}) == 16
+    assert tokens_of_a_pair(min_pixels=288 * 288, nframes=2) == 81
+
+
+def test_a_video_is_scaled_to_fit_a_small_window():
+    with Server("tiny", "--max-model-len", 180) as server:
+        body = {"messages": [say(frames_part(draw_move("up", 8)))], "max_tokens": 1}
+        assert server.post(CHAT, body)["usage"]["prompt_tokens"] > 4 * 16
+
+
 def test_one_frame_and_a_length_that_is_overstated(server, tmp_path):
     still = write_clip(tmp_path / "still.mp4", draw_move("up", 1), 25)
     whole = write_clip(tmp_path / "whole.webm", draw_move("up", 100), 10).read_bytes()
@@ -89,17 +108,18 @@ def test_pictures_and_videos_are_numbered_apart(server, clip):
     assert re.search(rf"\nVideo 1: ({GROUP}){{3}}Picture 1: \S+Video 2: {GROUP}<\|im_end", prompt)
 
 
-def test_a_later_turn_decodes_and_encodes_no_frames(tmp_path):
+def test_a_later_turn_probes_decodes_and_encodes_nothing(tmp_path):
     messages = [say(video_part(write_clip(tmp_path / "a.mp4", draw_move("left", 20), 10)), DESCRIBE)]
-    runs, ffmpeg = tmp_path / "runs", tmp_path / "ffmpeg"
-    ffmpeg.write_text(f'#!/bin/sh\necho run >>"{runs}"\nexec "{shutil.which("ffmpeg")}" "$@"\n')
-    ffmpeg.chmod(0o755)
+    runs = tmp_path / "runs"
+    for name in ("ffprobe", "ffmpeg"):
+        (tmp_path / name).write_text(f'#!/bin/sh\necho {name} >>"{runs}"\nexec "{shutil.which(name)}" "$@"\n')
+        (tmp_path / name).chmod(0o755)
     path = f"{tmp_path}:{os.environ['PATH']}"
     with Server("tiny", "--max-model-len", 1024, PATH=path) as server, Api(server, "chat") as api:
         first = api.ask(messages)
-        assert runs.read_text() == "run\n"
+        assert runs.read_text() == "ffprobe\nffmpeg\n"
         assert (
             api.ask([*messages, first.as_message(), *user("What colour was it?")]).content == "It was blue."
         )
-        assert runs.read_text() == "run\n"
+        assert runs.read_text() == "ffprobe\nffmpeg\n"
         server.wait_for_log(r"(?s)2 of 2 pictures encoded.*0 of 2 pictures encoded")
