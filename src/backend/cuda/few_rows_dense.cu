@@ -90,11 +90,10 @@ bool any_is_packed(std::span<const Segment> segments) {
                              [](const Segment& segment) { return is_packed(segment.weights.format); });
 }
 
-template <typename Input>
-void project_row_major(const Gpu& gpu, const Input& input, int num_rows, std::span<const Segment> segments,
+void project_row_major(const Gpu& gpu, const AnyInput& input, int num_rows, std::span<const Segment> segments,
                        const Destination& out) {
   for (size_t first = 0; first < segments.size(); first += kRowMajorSegments) {
-    run(gpu, Projection<Input, kRowMajorSegments>(input, num_rows, segments.subspan(first), out));
+    run(gpu, Projection<AnyInput, kRowMajorSegments>(input, num_rows, segments.subspan(first), out));
   }
 }
 

@@ -84,7 +84,7 @@ constexpr int shared_bytes(int depth, int num_tokens, int input_bytes) {
 
 // Residual rows times the norm's gain. The norm's divisor is applied to the product's result.
 struct NormedInput {
-  static constexpr bool kIsExclusive = true;
+  static constexpr bool is_exclusive() { return true; }
 
   NormedRows rows;
   // The router leaves what it staged here, and the experts copy that while they find their routes.
@@ -190,7 +190,7 @@ struct NormedInput {
 
 // BF16 rows. Small ones are staged, which costs one trip to L2 instead of one for each strip.
 struct PlainInput {
-  static constexpr bool kIsExclusive = false;
+  static constexpr bool is_exclusive() { return false; }
   static constexpr int kMostStagedBytes = 20 << 10;
 
   Rows<Bf16> rows;
@@ -215,6 +215,30 @@ struct PlainInput {
 
   __device__ void keep_staged(const Bf16*, const Context&, int) const {}
   __device__ float factor(int, const Context&) const { return 1; }
+};
+
+// Either of those, so that a layer's projections share one kernel and find its code at hand.
+struct AnyInput {
+  AnyInput(const NormedInput& input) : is_normed(true), normed(input) {}
+  AnyInput(const PlainInput& input) : is_normed(false), plain(input) {}
+
+  constexpr bool is_exclusive() const { return is_normed; }
+  constexpr int stride() const { return is_normed ? normed.stride() : plain.stride(); }
+  constexpr int bytes() const { return is_normed ? normed.bytes() : plain.bytes(); }
+
+  __device__ const Bf16* wait_and_stage(Bf16* staged, Context& context) const {
+    return is_normed ? normed.wait_and_stage(staged, context) : plain.wait_and_stage(staged, context);
+  }
+  __device__ void keep_staged(const Bf16* staged, const Context& context, int thread) const {
+    normed.keep_staged(staged, context, thread);
+  }
+  __device__ float factor(int row, const Context& context) const {
+    return is_normed ? normed.factor(row, context) : 1;
+  }
+
+  bool is_normed;
+  NormedInput normed{};
+  PlainInput plain{};
 };
 
 // What a block does whatever its ring holds. `shared` is the memory that follows the ring.
@@ -440,7 +464,7 @@ __global__ void __launch_bounds__(kThreads, 2)
 // weights during the stage before.
 template <typename Product>
 void run(const Gpu& gpu, const Product& product) {
-  const bool is_exclusive = decltype(product.input)::kIsExclusive && 2 * product.most_tiles > gpu.num_sms;
+  const bool is_exclusive = product.input.is_exclusive() && 2 * product.most_tiles > gpu.num_sms;
   const int share = is_exclusive ? gpu.exclusive_shared_bytes() : gpu.companion_shared_bytes();
   const auto bytes = [&](int depth) {
     return shared_bytes(depth, product.num_tokens, product.input.bytes());

@@ -426,7 +426,7 @@ void run_packed(const Gpu& gpu, const Product& product, PackedRing ring) {
   };
   const int room = bytes(2) <= PackedRing::room(gpu) ? PackedRing::room(gpu) : gpu.block_shared_bytes;
   ring.depth = std::clamp((room - bytes(0)) / (kMultipliers * ring.slot_bytes), 1, PackedRing::kMostDepth);
-  const bool is_exclusive = decltype(product.input)::kIsExclusive && 2 * num_blocks > gpu.num_sms;
+  const bool is_exclusive = product.input.is_exclusive() && 2 * num_blocks > gpu.num_sms;
   const int shared_bytes = std::max(bytes(ring.depth), is_exclusive ? gpu.exclusive_shared_bytes() : 0);
   launch<kernel<PackedBlock<Product>, Product, PackedRing>>(gpu, {dim3(num_blocks), kThreads, shared_bytes},
                                                             product, ring);
