@@ -127,7 +127,7 @@ def plot(results: list[Result]) -> str:
         f'<svg xmlns="http://www.w3.org/2000/svg" width="{left + 5 * unit}" height="{bottom + 24}" '
         'font-family="sans-serif" font-size="12">',
         '<rect width="100%" height="100%" fill="white"/>',
-        f'<text x="{left}" y="24" font-weight="bold">Speed over the best peer; a tick marks the target</text>',
+        f'<text x="{left}" y="24" font-weight="bold">Speed over the best peer; ticks mark targets</text>',
     ]
     for times in range(5):
         x = left + unit * times
