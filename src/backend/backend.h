@@ -78,6 +78,9 @@ struct StepLimits {
   KvFormat kv_format = KvFormat::kBf16;
   bool has_mtp_layer = false;
   bool has_vision = false;  // rows may bring embeddings and RoPE shifts
+  // Of what transfers put on the host, so many may be made ready before they are needed.
+  int num_host_slots = 0;
+  int num_host_pages = 0;
 };
 
 // How the engine should drive a back end.

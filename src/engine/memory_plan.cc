@@ -261,6 +261,8 @@ class Planner {
       cache.num_host_slots = static_cast<int>(count(cache_bytes / 3, cache.slot_bytes));
     cache.num_host_pages =
         static_cast<int>(count(cache_bytes - cache.num_host_slots * cache.slot_bytes, cache.page_bytes));
+    plan.limits.num_host_slots = cache.num_host_slots;
+    plan.limits.num_host_pages = cache.num_host_pages;
   }
 
   bool fits(const MemoryPlan& plan) const {

@@ -168,7 +168,10 @@ TEST(MemoryPlan, TheTowerIsCountedAndItsPicturesShrinkToFit) {
 TEST(MemoryPlan, ThePrefixCacheKeepsToItsBytesOnTheHost) {
   Card card("Qwen3.5-0.8B", 24);
   card.backend.own_traits.has_own_memory = true;
-  const CacheSizes spilled = card.plan({.prefix_cache_bytes = kGiB / 4}).cache;
+  const MemoryPlan spilling = card.plan({.prefix_cache_bytes = kGiB / 4});
+  const CacheSizes& spilled = spilling.cache;
+  EXPECT_EQ(spilling.limits.num_host_slots, spilled.num_host_slots);
+  EXPECT_EQ(spilling.limits.num_host_pages, spilled.num_host_pages);
   EXPECT_GT(spilled.num_host_slots, 0);
   const size_t bytes =
       spilled.num_host_slots * spilled.slot_bytes + spilled.num_host_pages * spilled.page_bytes;

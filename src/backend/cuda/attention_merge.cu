@@ -76,7 +76,7 @@ __global__ void __launch_bounds__(kThreads) merge_kernel(const __grid_constant__
 }  // namespace
 
 void merge_split_rows(const Gpu& gpu, const Attention& attention, int num_split_rows) {
-  // The more rows are split, the fewer splits each has.
+  // Where many rows may be split, each usually has few splits.
   const auto grid = [&](int ways) {
     return dim3(num_split_rows, ceil_div(attention.shape.output_width(), 4 * kThreads / ways));
   };

@@ -113,6 +113,8 @@ class CudaBackend : public Backend {
     work_.emplace(gpu_, config, limits, arena);
     copy(work_->frequencies, config.rope_frequencies.data(), std::span(config.rope_frequencies).size_bytes());
     shape_ = &work_->steps.shape();
+    transfers_.expect_on_host(Transfer::kSlot, limits.num_host_slots);
+    transfers_.expect_on_host(Transfer::kPage, limits.num_host_pages);
     transfers_.add_region(Transfer::kSlot, step().cursors, sizeof(SlotCursor));
   }
 

@@ -29,7 +29,7 @@ struct Routed {
   static constexpr int kMostUsed = kFewRows * kMaxChosenExperts + 1;
   static constexpr uint8_t kNotChosen = 0xff;
 
-  // Used experts are numbered in their own order, after the shared one.
+  // Used experts come after the shared one: in their own order, or for a single row the best first.
   struct alignas(16) Routes {
     Bf16 zeros[packed::kColumns];
     Choice choices[kFewRows][kMaxChosenExperts + 1];

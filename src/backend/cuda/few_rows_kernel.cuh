@@ -8,6 +8,7 @@
 //
 // A Product says what the tiles are. Beside `input` and the members of Unrouted, it has:
 //   - clear(Routes&) and route(Routes&), if routed: the multipliers work out what the tiles depend on;
+//   - prefetch_while_routing(finisher warp), if it routes after the wait;
 //   - kIsGated: whether a tile is eight rows of a gate (side 0) and the same of an up projection (side 1);
 //   - num_strips(tile, side, Routes) and place(tile, side, index, Routes);
 //   - finisher(tile, token, row, Routes): what to call with the sums of tile rows `row` and `row + 8`.

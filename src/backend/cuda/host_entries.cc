@@ -1,5 +1,7 @@
 #include "backend/cuda/host_entries.h"
 
+#include <algorithm>
+
 #include "base/numbers.h"
 
 namespace qwick::cuda {
@@ -10,21 +12,27 @@ constexpr size_t kSlabsAhead = 3;
 
 }  // namespace
 
-HostEntries::HostEntries(size_t entry_bytes)
-    : entry_bytes_(entry_bytes), slab_entries_(ceil_div(kSlabBytes, entry_bytes)) {}
+HostEntries::HostEntries(size_t entry_bytes, size_t num_expected)
+    : entry_bytes_(entry_bytes), num_expected_(num_expected) {}
+
+void HostEntries::add_slab(size_t num_entries) {
+  const std::shared_future<Slab> slab = std::async(std::launch::async, [bytes = num_entries * entry_bytes_] {
+    void* memory = nullptr;
+    if (cudaMallocHost(&memory, bytes) == cudaSuccess)
+      return Slab{PinnedBytes(static_cast<std::byte*>(memory))};
+    return Slab{.ordinary = std::make_unique_for_overwrite<std::byte[]>(bytes)};
+  });
+  for (size_t i = 0; i < num_entries; ++i) places_.push_back({slab, i * entry_bytes_});
+}
 
 HostEntries::Entry HostEntries::operator[](size_t index) {
-  while (slabs_.size() <= index / slab_entries_ + kSlabsAhead) {
-    slabs_.push_back(std::async(std::launch::async, [bytes = slab_entries_ * entry_bytes_] {
-      void* memory = nullptr;
-      if (cudaMallocHost(&memory, bytes) == cudaSuccess)
-        return Slab{PinnedBytes(static_cast<std::byte*>(memory))};
-      return Slab{.ordinary = std::make_unique_for_overwrite<std::byte[]>(bytes)};
-    }));
-  }
-  const Slab& slab = slabs_[index / slab_entries_].get();
+  const size_t slab_entries = ceil_div(kSlabBytes, entry_bytes_);
+  const size_t most_entries = std::max(num_expected_, index + 1);
+  while (places_.size() < std::min(index + 1 + kSlabsAhead * slab_entries, most_entries))
+    add_slab(std::min(slab_entries, most_entries - places_.size()));
+  const Slab& slab = places_[index].slab.get();
   std::byte* first = slab.pinned ? slab.pinned.get() : slab.ordinary.get();
-  return {first + index % slab_entries_ * entry_bytes_, slab.pinned != nullptr};
+  return {first + places_[index].offset, slab.pinned != nullptr};
 }
 
 }  // namespace qwick::cuda

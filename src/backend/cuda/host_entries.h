@@ -16,7 +16,8 @@ class HostEntries {
     bool is_pinned = false;  // kernels can reach it; a system may refuse that for large amounts
   };
 
-  explicit HostEntries(size_t entry_bytes);
+  // Memory is taken ahead of need only for the first `num_expected` entries.
+  HostEntries(size_t entry_bytes, size_t num_expected);
 
   // Quick if indices first come in rising order.
   Entry operator[](size_t index);
@@ -27,9 +28,16 @@ class HostEntries {
     std::unique_ptr<std::byte[]> ordinary;
   };
 
+  struct Place {
+    std::shared_future<Slab> slab;
+    size_t offset;
+  };
+
+  void add_slab(size_t num_entries);
+
   size_t entry_bytes_;
-  size_t slab_entries_;
-  std::vector<std::shared_future<Slab>> slabs_;
+  size_t num_expected_;
+  std::vector<Place> places_;  // of each entry
 };
 
 }  // namespace qwick::cuda

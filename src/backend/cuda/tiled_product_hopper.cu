@@ -1,6 +1,6 @@
 // Hopper's tiled product. Blocks persist from tile to tile. One warpgroup fills a ring of stages: the copy
-// engine brings the weights, and the threads gather the input rows, so experts need no sorted copy of them.
-// Two other warpgroups multiply 64 of the rows each.
+// engine brings the weights and dense rows, and the threads gather the experts' rows, which so need no sorted
+// copy. Two other warpgroups multiply 64 of the rows each.
 //
 // One launch may also make both products of the experts, so that memory never idles between them. Blocks then
 // claim tiles as they go, and a tile of the second product waits only for its own rows of the first.

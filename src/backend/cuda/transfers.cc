@@ -32,7 +32,7 @@ void Transfers::make(const Transfer& transfer) {
   std::byte* host = nullptr;
   if (transfer.route != Transfer::kOnDevice) {
     const size_t index = transfer.route == Transfer::kToHost ? transfer.to : transfer.from;
-    if (!layout.host_entries) layout.host_entries.emplace(layout.host_bytes);
+    if (!layout.host_entries) layout.host_entries.emplace(layout.host_bytes, layout.num_expected);
     const HostEntries::Entry entry = (*layout.host_entries)[index];
     if (!entry.is_pinned) return copy_without_kernel(layout, transfer, entry.bytes);
     host = entry.bytes;

@@ -26,6 +26,7 @@ class Transfers {
  public:
   explicit Transfers(const Gpu& gpu) : gpu_(gpu) {}
 
+  void expect_on_host(Transfer::Kind kind, int count) { layouts_[kind].num_expected = count; }
   // All regions come before the first transfer.
   void add_region(Transfer::Kind kind, void* entries, size_t entry_bytes);
   void make(const Transfer& transfer);
@@ -35,6 +36,7 @@ class Transfers {
     std::vector<Region> regions;
     DeviceBytes device_regions;
     size_t host_bytes = 0;
+    int num_expected = 0;
     std::optional<HostEntries> host_entries;
   };
 
