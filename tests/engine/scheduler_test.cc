@@ -254,7 +254,8 @@ TEST_P(SchedulerTest, HistoriesTooLongForOneStepTakeTwo) {
 
 TEST(Scheduler, ChoicesAndUnseededRequestsDiffer) {
   Rig rig({64, 4, 4, 100}, 10, 1);
-  const Request request{.prompt = {1}, .max_tokens = 10, .num_choices = 2, .ignore_eos = true};
+  Request request{.prompt = {1}, .max_tokens = 10, .num_choices = 2, .ignore_eos = true};
+  request.sampling.temperature = 2;  // up to 1, most of the stand-in model's tokens ignore the seed
   rig.add(request);
   rig.add(request);
   rig.finish();
