@@ -20,6 +20,13 @@ ChatSampling::ChatSampling(const ModelConfig& config, TemplateFamily family, con
     : thinking_(checkpoint), precise_thinking_(checkpoint), plain_(checkpoint) {
   const auto set_all = [&](const Sampling& sampling) { thinking_ = precise_thinking_ = plain_ = sampling; };
   const std::string_view type = config.model_type;
+  // Many GGUF files name no values, and Qwen's models wander off if nothing filters their draws.
+  const bool is_unfiltered =
+      checkpoint.temperature == 1 && checkpoint.top_k <= 0 && checkpoint.top_p == 1 && checkpoint.min_p == 0;
+  if (type.starts_with("qwen") && is_unfiltered) {
+    set_all(published(0.6F, 0.95F, 20));
+    plain_ = published(0.7F, 0.8F, 20);
+  }
   if (type.starts_with("qwen3_5") && family >= TemplateFamily::kQwen35) {
     const bool is_first = family == TemplateFamily::kQwen35;
     const bool is_smallest = is_first && config.hidden_size == 1024;  // Qwen3.5-0.8B

@@ -215,6 +215,19 @@ TEST(ChatSampling, FollowsTheFamilyAndTheMode) {
   EXPECT_EQ(choose("Qwen3.5-27B", "llama", {}), Values(0.25, 1, 7, 0));
 }
 
+TEST(ChatSampling, FiltersAQwenModelWhoseFileNamesNoValues) {
+  const auto choose = [](const char* type, bool thinks) {
+    const Sampling sampling =
+        ChatSampling({.model_type = type}, TemplateFamily::kOther, {}).defaults({.thinks = thinks}, {});
+    return std::tuple(sampling.temperature, sampling.top_p, sampling.top_k);
+  };
+  for (const char* type : {"qwen2", "qwen3", "qwen3_next", "qwen3_5"}) {
+    EXPECT_EQ(choose(type, true), std::tuple(0.6F, 0.95F, 20)) << type;
+    EXPECT_EQ(choose(type, false), std::tuple(0.7F, 0.8F, 20)) << type;
+  }
+  EXPECT_EQ(choose("llama", false), std::tuple(1.F, 1.F, 0));
+}
+
 TEST(TokenCache, GivesTheSameTokensWithinItsBudget) {
   constexpr size_t kBudget = 4096;
   const Tokenizer tokenizer = Tokenizer::load("tiny-model/model");
