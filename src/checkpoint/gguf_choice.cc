@@ -20,6 +20,9 @@ constexpr auto kUsualLabels = std::to_array<std::string_view>(
 // The tower computes in BF16.
 constexpr auto kTowerLabels = std::to_array<std::string_view>({"bf16", "f16", "f32", "q8_0"});
 
+// In the names of other engines' draft models.
+constexpr auto kDrafterMarks = std::to_array<std::string_view>({"dflash", "dspark", "eagle3"});
+
 // What the last match of the pattern captures, in lower case.
 std::string last_match(const std::string& text, const std::regex& pattern) {
   const std::string lower = lower_case(text);
@@ -66,8 +69,10 @@ bool is_companion(const std::string& name, Companion kind) {
 bool is_model(const std::string& name) {
   const std::string base = base_name(name);
   const bool is_calibration = base.find("imatrix") != std::string::npos && label_of(name).empty();
-  return base.ends_with(".gguf") && !is_calibration && !is_companion(name, Companion::kTower) &&
-         !is_companion(name, Companion::kMtp) && !base.starts_with("dflash-") && !base.starts_with("eagle3-");
+  const bool is_drafter = std::ranges::any_of(
+      kDrafterMarks, [&](std::string_view mark) { return base.find(mark) != std::string::npos; });
+  return base.ends_with(".gguf") && !is_calibration && !is_drafter &&
+         !is_companion(name, Companion::kTower) && !is_companion(name, Companion::kMtp);
 }
 
 // Publishers put a model's shards in a folder named after their quantisation.

@@ -7,6 +7,7 @@
 #include "base/progress_bar.h"
 #include "chat/generation_defaults.h"
 #include "checkpoint/find_model.h"
+#include "checkpoint/quantization.h"
 #include "cli/media_flags.h"
 #include "model/mapped_weights.h"
 #include "server/openai_request.h"
@@ -16,13 +17,15 @@ namespace {
 
 ModelNeeds needs_of(const ModelOptions& options, const Backend& backend) {
   const ConfigOverrides& overrides = options.config_overrides;
+  const std::string quantization = lower_case(overrides.quantization);
+  const bool may_round = quantization == "w8a8" || quantization == "fp8";
   return {.weights = options.load_format != LoadFormat::kDummy,
           .tokenizer = !options.skips_tokenizer,
           .tower = overrides.mmproj.empty() && !overrides.language_model_only,
           .mtp = overrides.mtp.empty() &&
                  options.engine.speculation.value_or(Speculation{}).method != DraftMethod::kOff,
           // Rounding at most halves the weights.
-          .memory_bytes = backend.memory().total_bytes * (overrides.quantization.empty() ? 1 : 2),
+          .memory_bytes = backend.memory().total_bytes * (may_round ? 2 : 1),
           .can_run_from_disk = !backend.traits().has_own_memory};
 }
 

@@ -63,7 +63,8 @@ MODELS = ["Tiny-BF16.gguf", "Tiny-Q4_K_M.gguf", "Tiny-Q4_K_S.gguf", "Tiny.i1-IQ2
 @pytest.fixture
 def hub():
     hub = MockHub()
-    hub.publish(files(*MODELS, *TOWERS) | {"Tiny-imatrix.gguf": b"no model", "README.md": b""})
+    others = ["Tiny-imatrix.gguf", "Tiny-DFlash2-Q4_K_M.gguf", "dspark-Tiny-Q4_K_M.gguf", "README.md"]
+    hub.publish(files(*MODELS, *TOWERS) | dict.fromkeys(others, b"no model"))
     yield hub
     hub.stop()
 
