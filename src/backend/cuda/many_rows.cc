@@ -1,7 +1,6 @@
 #include "backend/cuda/many_rows.h"
 
 #include <algorithm>
-#include <ranges>
 #include <utility>
 
 namespace qwick::cuda {
@@ -106,7 +105,8 @@ void ManyRows::multiply_segments(const Operands& in, int num_rows, const CudaMat
     const TiledProduct both[] = {product_of(weights.segments[1]), product_of(weights.segments[0])};
     if (suits_split(gpu_, both[0]) && suits_split(gpu_, both[1])) return multiply_split(gpu_, both);
   }
-  for (const Segment& segment : weights.segments | std::views::reverse) multiply(gpu_, product_of(segment));
+  for (auto segment = weights.segments.rbegin(); segment != weights.segments.rend(); ++segment)
+    multiply(gpu_, product_of(*segment));
 }
 
 void ManyRows::project(const NormedRows& in, const CudaMatrix& weights, const Destination& out) {
