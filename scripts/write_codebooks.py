@@ -25,7 +25,9 @@ def main() -> None:
     wheel, header = sys.argv[1:]
     with zipfile.ZipFile(wheel) as archive:
         module = ast.parse(archive.read("gguf/quants.py"))
-        licence = archive.read(next(name for name in archive.namelist() if name.endswith("/LICENSE"))).decode()
+        licence = archive.read(
+            next(name for name in archive.namelist() if name.endswith("/LICENSE"))
+        ).decode()
     classes = {node.name: node for node in module.body if isinstance(node, ast.ClassDef)}
     lines = ["#pragma once", "", "// Generated from the gguf package, whose licence follows.", "//"]
     lines += [f"// {line}".rstrip() for line in licence.splitlines()]

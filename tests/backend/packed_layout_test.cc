@@ -32,7 +32,8 @@ TEST(PackedLayout, KeepsEveryWeightInTheBytesThatTheFileTakes) {
     const float row_scale = has_row_scales(format) ? RandomWeights{1, 0.02F}.row_scale(format) : 1;
     std::vector<float> unpacked;
     for (int i = 0; i < kRows * kColumns; i += 4) {
-      for (const float weight : unpack_four(format, block.data(), i / kColumns, i % kColumns, points.data())) {
+      for (const float weight :
+           unpack_four(format, block.data(), i / kColumns, i % kColumns, points.data())) {
         unpacked.push_back(weight * row_scale);
       }
     }

@@ -114,7 +114,9 @@ def score(
     size = r.choice([(256, 256), (320, 240), (200, 200), (640, 480), (300, 420), (1280, 720)])
     images = [paint(d, 0, size) for d in s.drawings if len(d.centres) == 1]
     clips = [
-        np.stack([paint(d, i, size) for i in range(len(d.centres))]) for d in s.drawings if len(d.centres) > 1
+        np.stack([np.asarray(paint(d, i, size)) for i in range(len(d.centres))])
+        for d in s.drawings
+        if len(d.centres) > 1
     ]
     media = (
         {"images": images}

@@ -6,9 +6,10 @@
 
 namespace qwick::cuda {
 
-__device__ __noinline__ inline float4 load_packed(const uint8_t* block, WeightFormat format, int row, int column,
-                                                  const uint32_t* points) {
-  const auto four = packed::unpack_four(format, reinterpret_cast<const uint32_t*>(block), row, column, points);
+__device__ __noinline__ inline float4 load_packed(const uint8_t* block, WeightFormat format, int row,
+                                                  int column, const uint32_t* points) {
+  const auto four =
+      packed::unpack_four(format, reinterpret_cast<const uint32_t*>(block), row, column, points);
   return {four[0], four[1], four[2], four[3]};
 }
 

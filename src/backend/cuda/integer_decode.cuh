@@ -107,7 +107,8 @@ struct Scale {
     constexpr IntegerTraits kTraits = integer_traits(kFormat);
     constexpr float kMiddle = ((1 << kTraits.code_bits) - 1) / 2.F;
     if (kHasMinimum) return pack_bf16(factor, fmaf(factor - rounded, kMiddle * to_addend, minimum));
-    if (kTraits.has_offsets || kFormat == WeightFormat::kIq1S) return pack_bf16(factor, rounded * -to_addend * zero);
+    if (kTraits.has_offsets || kFormat == WeightFormat::kIq1S)
+      return pack_bf16(factor, rounded * -to_addend * zero);
     return pack_bf16(factor, factor * (-to_addend * zero));
   }
 };
@@ -129,8 +130,10 @@ __device__ void find_scales(int lane, const char* block, float factor_times, flo
                        : kLayout.unit == Unit::kGroup  ? __uint_as_float(bits & ~0xffU)
                                                        : halves.x;
     const int at = kLayout.scale_at(i % 4, i / 4);
-    const int scale = kLayout.least_scale + kLayout.scale_step * static_cast<int>(record.field(at, kLayout.scale_bits));
-    const int offset = kLayout.offset_bits > 0 ? record.field(at + kLayout.scale_bits, kLayout.offset_bits) : 1;
+    const int scale =
+        kLayout.least_scale + kLayout.scale_step * static_cast<int>(record.field(at, kLayout.scale_bits));
+    const int offset =
+        kLayout.offset_bits > 0 ? record.field(at + kLayout.scale_bits, kLayout.offset_bits) : 1;
     const int zero = kLayout.unit == Unit::kGroup     ? bits & 0xff
                      : kFormat == WeightFormat::kIq1S ? 7 + 2 * offset
                      : kLayout.traits.has_table       ? 128
@@ -138,26 +141,30 @@ __device__ void find_scales(int lane, const char* block, float factor_times, flo
     const float byte_size = has_plain_nibbles(kLayout) && i % 2 == 1 ? 16 : 1;
     use(i / 4, i % 4,
         Scale<kFormat>{unit * (factor_times / kLayout.unit_divisor / byte_size) * static_cast<float>(scale),
-                       halves.y * minimum_times * static_cast<float>(offset), static_cast<float>(zero), byte_size});
+                       halves.y * minimum_times * static_cast<float>(offset), static_cast<float>(zero),
+                       byte_size});
   }
 }
 
 // Before the blocks' first step. Only their headers need be there.
 template <WeightFormat kFormat, int kCount>
-__device__ void decode_scales(Format<kFormat>, int lane, const char* const (&blocks)[kCount], BlockScales* out) {
+__device__ void decode_scales(Format<kFormat>, int lane, const char* const (&blocks)[kCount],
+                              BlockScales* out) {
   if (has_row_scales(kFormat)) return;
   constexpr int kHalves = layout_of(kFormat).run_scales();
   uint32_t words[kCount * kHalves][4];
 #pragma unroll
   for (int i = 0; i < kCount; ++i) {
-    find_scales<kFormat>(lane, blocks[i], 0x1p133 / kRebias, 1 / kRebias, [&](int half, int quarter, Scale<kFormat> scale) {
-      words[i * kHalves + half][quarter] = scale.narrow();
-    });
+    find_scales<kFormat>(lane, blocks[i], 0x1p133 / kRebias, 1 / kRebias,
+                         [&](int half, int quarter, Scale<kFormat> scale) {
+                           words[i * kHalves + half][quarter] = scale.narrow();
+                         });
   }
   __syncwarp();
 #pragma unroll
   for (int i = 0; i < kCount * kHalves; ++i) {
-    out[i / kHalves].quarters[i % kHalves][BlockScales::place(lane, lane % 4)] = {words[i][0], words[i][1], words[i][2], words[i][3]};
+    out[i / kHalves].quarters[i % kHalves][BlockScales::place(lane, lane % 4)] = {words[i][0], words[i][1],
+                                                                                  words[i][2], words[i][3]};
   }
   __syncwarp();
 }
@@ -281,10 +288,10 @@ template <WeightFormat kFormat>
 __device__ void decode_step(Format<kFormat>, int lane, const char* codes, int step, const BlockScales& scales,
                             const uint32_t* points, StepWeights& out) {
   constexpr int kHalves = layout_of(kFormat).run_scales();
-  constexpr uint32_t kFixed =
-      kFormat == WeightFormat::kFp8Row
-          ? float_to_bf16(kFp8Rebias / kRebias)
-          : float_to_bf16(0x1p133 / kRebias) | uint32_t{float_to_bf16(-128 / kRebias)} << 16;
+  constexpr uint32_t kFixed = kFormat == WeightFormat::kFp8Row
+                                  ? float_to_bf16(kFp8Rebias / kRebias)
+                                  : float_to_bf16(0x1p133 / kRebias) | uint32_t{float_to_bf16(-128 / kRebias)}
+                                                                           << 16;
   decode_bytes<kFormat>(lane, codes, points, out);
 #pragma unroll
   for (int k = 0; k < kStepColumns / 16; ++k) {
@@ -292,7 +299,8 @@ __device__ void decode_step(Format<kFormat>, int lane, const char* codes, int st
                                                : scales.quarters[k % kHalves][BlockScales::place(lane, step)];
     const uint32_t even = k < 2 ? four.x : four.z;
     const uint32_t odd = k < 2 ? four.y : four.w;
-    out[k] = {scale_pair(out[k].x, even), scale_pair(out[k].y, odd), scale_pair(out[k].z, even), scale_pair(out[k].w, odd)};
+    out[k] = {scale_pair(out[k].x, even), scale_pair(out[k].y, odd), scale_pair(out[k].z, even),
+              scale_pair(out[k].w, odd)};
   }
 }
 
@@ -305,12 +313,21 @@ __device__ __forceinline__ void with_format(WeightFormat format, int lane, Use u
   static_assert(kNumWeightFormats - kFirst == 26);
 #define QWICK_CASE(i) \
   case i:             \
-    return use(Format<static_cast<WeightFormat>(kFirst + i)>(), lane);
-#define QWICK_CASES(i) QWICK_CASE(i) QWICK_CASE(i + 1) QWICK_CASE(i + 2) QWICK_CASE(i + 3) QWICK_CASE(i + 4)
+    return use(Format<static_cast<WeightFormat>(kFirst + i)>(), lane)
+#define QWICK_CASES(i) \
+  QWICK_CASE(i);       \
+  QWICK_CASE(i + 1);   \
+  QWICK_CASE(i + 2);   \
+  QWICK_CASE(i + 3);   \
+  QWICK_CASE(i + 4)
   switch (static_cast<int>(format) - kFirst) {
-    QWICK_CASES(0)
-    QWICK_CASES(5) QWICK_CASES(10) QWICK_CASES(15) QWICK_CASES(20) QWICK_CASE(25) default
-        : __builtin_unreachable();
+    QWICK_CASES(0);
+    QWICK_CASES(5);
+    QWICK_CASES(10);
+    QWICK_CASES(15);
+    QWICK_CASES(20);
+    QWICK_CASE(25);
+    default: __builtin_unreachable();
   }
 #undef QWICK_CASES
 #undef QWICK_CASE

@@ -184,12 +184,15 @@ constexpr std::array<float, 4> unpack_four(WeightFormat format, const uint32_t* 
     for (int i = 0; i < book.octet_signs; ++i) signs |= fields.sign(first / 8 * 8 + i).read(block) << i;
     if (book.octet_signs == 7) signs = blocks::with_parity(signs);
     if (book.octet_signs <= 1) signs = (signs | scale_bits >> layout.scale_bits) * 0xff;
-    const uint32_t nibbles = points[book.first_point + fields.index(first).read(block)] >> (first % book.point_values * 4);
+    const uint32_t nibbles =
+        points[book.first_point + fields.index(first).read(block)] >> (first % book.point_values * 4);
     for (int i = 0; i < 4; ++i) codes |= (nibbles >> (4 * i) & 15) << (8 * i);
     codes |= blocks::spread(signs >> (first % 8)) << book.code_bits();
   } else {
     for (int i = 0; i < 4; ++i) {
-      codes |= (fields.low_code(first + i).read(block) | fields.high_code(first + i).read(block) << layout.low_bits()) << (8 * i);
+      codes |= (fields.low_code(first + i).read(block) | fields.high_code(first + i).read(block)
+                                                             << layout.low_bits())
+               << (8 * i);
     }
   }
 
@@ -201,14 +204,17 @@ constexpr std::array<float, 4> unpack_four(WeightFormat format, const uint32_t* 
     factor = std::bit_cast<float>(unit_bits & ~0xffU);
     addend = factor * static_cast<float>(layout.traits.zero - blocks::field(unit_bits, 0, 8));
   } else if (layout.unit != Unit::kNone) {
-    const int scale = layout.least_scale + layout.scale_step * blocks::field(scale_bits, 0, layout.scale_bits);
+    const int scale =
+        layout.least_scale + layout.scale_step * blocks::field(scale_bits, 0, layout.scale_bits);
     factor = f16_to_float(unit_bits) / static_cast<float>(layout.unit_divisor) * static_cast<float>(scale);
-    addend = f16_to_float(unit_bits >> 16) * static_cast<float>(layout.offset_bits == 0 ? 1 : scale_bits >> layout.scale_bits);
+    addend = f16_to_float(unit_bits >> 16) *
+             static_cast<float>(layout.offset_bits == 0 ? 1 : scale_bits >> layout.scale_bits);
   }
   std::array<float, 4> weights{};
   for (int i = 0; i < 4; ++i) {
     const int code = blocks::field(codes, 8 * i, 8);
-    weights[i] = format == WeightFormat::kFp8Row ? fp8_to_float(code) : factor * static_cast<float>(level(format, code)) + addend;
+    weights[i] = format == WeightFormat::kFp8Row ? fp8_to_float(code)
+                                                 : factor * static_cast<float>(level(format, code)) + addend;
   }
   return weights;
 }
