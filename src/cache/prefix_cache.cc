@@ -128,11 +128,12 @@ PrefixCache::PrefixCache(const CacheSizes& sizes)
       host_pages_(sizes.num_host_pages),
       num_leases_(sizes.num_pages) {}
 
-Lookup PrefixCache::look_up(std::span<const TokenId> tokens) {
-  const auto [node, length] = tree_.match(tokens);
+Lookup PrefixCache::look_up(std::span<const TokenId> tokens, CacheOwner owner) {
+  const auto [node, length] = tree_.match(tokens, owner);
   Lookup lookup{.num_matched = length,
                 .parts = length < std::ssize(tokens) && (length < node->end() || !node->children.empty()),
-                .source = node->snapshot && length == node->end() ? node : previous_snapshot(*node)};
+                .source = node->snapshot && length == node->end() ? node : previous_snapshot(*node),
+                .owner = owner};
   if (!has_state() && length >= kFewestSavedTokens) {
     lookup.length = length;
     lookup.last = node;
@@ -145,9 +146,9 @@ Lookup PrefixCache::look_up(std::span<const TokenId> tokens) {
   return lookup;
 }
 
-bool PrefixCache::was_evicted(std::span<const TokenId> tokens, int shortest) const {
+bool PrefixCache::was_evicted(std::span<const TokenId> tokens, int shortest, CacheOwner owner) const {
   return std::ranges::any_of(evicted_, [&](const Evicted& each) {
-    return each.length >= shortest && each.length <= std::ssize(tokens) &&
+    return each.owner == owner && each.length >= shortest && each.length <= std::ssize(tokens) &&
            each.fingerprint == fingerprint_of(tokens.first(each.length));
   });
 }
@@ -163,7 +164,7 @@ bool PrefixCache::has_room(const Lookup& lookup, int num_tokens, int num_spare_p
 
 Lease PrefixCache::open(std::span<const TokenId> tokens, const Lookup& lookup, int num_tokens, bool is_new) {
   ++now_;
-  Lease lease;
+  Lease lease{.owner = lookup.owner};
   if (lookup.source != nullptr) {
     touch_path(*lookup.source, now_);
     if (is_new) note_hit(lookup);
@@ -184,7 +185,8 @@ Lease PrefixCache::open(std::span<const TokenId> tokens, const Lookup& lookup, i
   lease.slot = resume_slot(has_state() ? lookup.source : nullptr);
   resume_pages(places, lookup.length, lease);
   if (std::ranges::any_of(places, &Place::is_on_host)) {
-    tree_.prune(tree_.insert(tokens.first(lookup.length), lease.pages));  // for the next to share
+    tree_.prune(
+        tree_.insert(tokens.first(lookup.length), lease.pages, lease.owner));  // for the next to share
   }
   grow(lease, num_tokens);
   return lease;
@@ -198,7 +200,8 @@ bool PrefixCache::grow(Lease& lease, int num_tokens) {
 }
 
 void PrefixCache::close(Lease& lease, std::span<const TokenId> tokens) {
-  const bool is_kept = keeps_prefixes() && std::ssize(tokens) - look_up(tokens).length >= kFewestSavedTokens;
+  const bool is_kept =
+      keeps_prefixes() && std::ssize(tokens) - look_up(tokens, lease.owner).length >= kFewestSavedTokens;
   if (is_kept) keep(lease, tokens, kEnd, has_state() ? lease.slot : kNoSlot);
   if (!is_kept || !has_state()) slots_.give_back(lease.slot);
   for (; !lease.pages.empty(); lease.pages.pop_back()) {
@@ -224,7 +227,7 @@ int32_t PrefixCache::take_snapshot_slot(SnapshotKind kind) {
 void PrefixCache::copy_slot(int32_t from, int32_t to) { fetch(Transfer::kSlot, {from}, to); }
 
 void PrefixCache::keep(const Lease& lease, std::span<const TokenId> tokens, SnapshotKind kind, int32_t slot) {
-  PrefixNode& node = tree_.insert(tokens, lease.pages);
+  PrefixNode& node = tree_.insert(tokens, lease.pages, lease.owner);
   touch_path(node, now_);
   if (kind >= kPromptEnd && kind <= kQuestion) supersede_above(node, kind);
   // A tool loop that resumed at its question, as the first reply came back changed, has made no fork of it.
@@ -402,7 +405,7 @@ void PrefixCache::spill_pages(PrefixNode& node) {
 void PrefixCache::evict(PrefixNode& node) {
   const Snapshot& snapshot = snapshot_of(node);
   if (evicted_.size() == kMostRemembered) evicted_.pop_front();
-  evicted_.push_back({node.end(), snapshot.fingerprint});
+  evicted_.push_back({node.end(), snapshot.fingerprint, node.owner});
   // The one before it is now the best that its conversation has.
   if (PrefixNode* above = previous_snapshot(node); above != nullptr && !snapshot.is_superseded()) {
     snapshot_of(*above).is_passed = false;

@@ -31,6 +31,7 @@ struct Lease {
   int32_t slot = kNoSlot;
   std::vector<int32_t> pages;  // in the order of their positions
   bool is_proven = false;      // what it leaves is likely to be resumed
+  CacheOwner owner{};
 };
 
 // Lasts until the cache is next changed.
@@ -41,6 +42,7 @@ struct Lookup {
   bool is_next_turn = false;     // it is the first to go on from an assistant header
   PrefixNode* last = nullptr;    // holds the token before `length`
   PrefixNode* source = nullptr;  // has the last snapshot at or before `length`, if there is one
+  CacheOwner owner{};
 };
 
 class PrefixCache {
@@ -50,9 +52,9 @@ class PrefixCache {
   bool keeps_prefixes() const { return sizes_.keeps_prefixes; }
   bool has_state() const { return sizes_.slot_bytes > 0; }
 
-  Lookup look_up(std::span<const TokenId> tokens);
+  Lookup look_up(std::span<const TokenId> tokens, CacheOwner owner = {});
   // Whether a snapshot of at least `shortest` of these tokens was dropped of late.
-  bool was_evicted(std::span<const TokenId> tokens, int shortest) const;
+  bool was_evicted(std::span<const TokenId> tokens, int shortest, CacheOwner owner = {}) const;
 
   // Whether there is a slot and pages for `num_tokens`, with `num_spare_pages` left for other sequences.
   bool has_room(const Lookup& lookup, int num_tokens, int num_spare_pages) const;
@@ -78,6 +80,7 @@ class PrefixCache {
   void clear();
   // Slots and pages, on the device and the host, that anything holds.
   int num_used() const;
+  int num_leased_pages() const { return num_leased_pages_; }
   size_t idle_bytes() const;
 
  private:
@@ -88,6 +91,7 @@ class PrefixCache {
   struct Evicted {
     int length = 0;
     size_t fingerprint = 0;
+    CacheOwner owner{};
   };
   // Superseded snapshots come first, and then those that save the fewest tokens for their age.
   using Worth = std::pair<bool, double>;

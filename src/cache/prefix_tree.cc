@@ -16,8 +16,9 @@ int common_length(std::span<const TokenId> first, std::span<const TokenId> secon
   return static_cast<int>(length);
 }
 
-PrefixTree::Match PrefixTree::match(std::span<const TokenId> tokens) {
-  Match match{&root_, 0};
+PrefixTree::Match PrefixTree::match(std::span<const TokenId> tokens, CacheOwner owner) {
+  const auto root = roots_.find(owner);
+  Match match{root != roots_.end() ? &root->second : &empty_root_, 0};
   while (match.length == match.node->end() && match.length < std::ssize(tokens)) {
     const auto child = match.node->children.find(tokens[match.length]);
     if (child == match.node->children.end()) break;
@@ -27,11 +28,13 @@ PrefixTree::Match PrefixTree::match(std::span<const TokenId> tokens) {
   return match;
 }
 
-PrefixNode& PrefixTree::insert(std::span<const TokenId> tokens, std::span<const int32_t> pages) {
-  auto [last, length] = match(tokens);
+PrefixNode& PrefixTree::insert(std::span<const TokenId> tokens, std::span<const int32_t> pages,
+                               CacheOwner owner) {
+  roots_[owner].owner = owner;
+  auto [last, length] = match(tokens, owner);
   if (length < last->end()) last = &split(*last, length);
   if (length < std::ssize(tokens)) last = &add_child(*last, tokens.subspan(length));
-  for (PrefixNode* node = last; node != &root_; node = node->parent) {
+  for (PrefixNode* node = last; node->parent != nullptr; node = node->parent) {
     const auto own = pages.first(pages_for(node->end())).subspan(node->first_page());
     if (node->has_host_pages || !std::ranges::equal(own, node->pages)) replace_pages(*node, own, false);
   }
@@ -40,14 +43,18 @@ PrefixNode& PrefixTree::insert(std::span<const TokenId> tokens, std::span<const 
 
 void PrefixTree::prune(PrefixNode& node) {
   PrefixNode* last = &node;
-  while (last != &root_ && !last->snapshot && last->children.empty()) {
+  while (last->parent != nullptr && !last->snapshot && last->children.empty()) {
     PrefixNode* parent = last->parent;
     replace_pages(*last, {}, false);
     parent->children.erase(last->tokens.front());
     nodes_.erase(last->self);
     last = parent;
   }
-  if (last != &root_ && !last->snapshot && last->children.size() == 1) merge_into_child(*last);
+  if (last->parent == nullptr) {
+    if (last->children.empty()) roots_.erase(CacheOwner{last->owner});
+  } else if (!last->snapshot && last->children.size() == 1) {
+    merge_into_child(*last);
+  }
 }
 
 void PrefixTree::replace_pages(PrefixNode& node, std::span<const int32_t> pages, bool are_on_host) {
@@ -63,6 +70,7 @@ PrefixNode& PrefixTree::add_child(PrefixNode& parent, std::span<const TokenId> t
   child.self = std::prev(nodes_.end());
   child.begin = parent.end();
   child.tokens.assign(tokens.begin(), tokens.end());
+  child.owner = parent.owner;
   child.parent = &parent;
   parent.children[tokens.front()] = &child;
   return child;

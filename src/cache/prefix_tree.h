@@ -1,7 +1,7 @@
 #pragma once
 
-// A radix tree of token ids, whose nodes hold the KV pages of their tokens. What to keep in it is
-// PrefixCache's business.
+// A radix tree of token ids for each owner, whose nodes hold the KV pages of their tokens. What to keep in it
+// is PrefixCache's business.
 
 #include <list>
 #include <map>
@@ -10,6 +10,7 @@
 #include <vector>
 
 #include "backend/step_plan.h"
+#include "base/cache_owner.h"
 #include "cache/id_pool.h"
 
 namespace qwick {
@@ -55,7 +56,8 @@ struct PrefixNode {
   std::optional<Snapshot> snapshot;  // at its end; every leaf has one
   uint64_t last_used = 0;
 
-  PrefixNode* parent = nullptr;
+  CacheOwner owner{};
+  PrefixNode* parent = nullptr;             // null for a root
   std::map<TokenId, PrefixNode*> children;  // by their first tokens
   std::list<PrefixNode>::iterator self;
 
@@ -66,7 +68,7 @@ struct PrefixNode {
 class PrefixTree {
  public:
   struct Match {
-    PrefixNode* node = nullptr;  // holds the last token that matched; the root if none did
+    PrefixNode* node = nullptr;  // holds the last token that matched; a root if none did
     int length = 0;
   };
 
@@ -76,14 +78,14 @@ class PrefixTree {
   PrefixTree(const PrefixTree&) = delete;
   PrefixTree& operator=(const PrefixTree&) = delete;
 
-  // All but the root.
+  // All but the roots.
   std::list<PrefixNode>& nodes() { return nodes_; }
 
-  Match match(std::span<const TokenId> tokens);
+  Match match(std::span<const TokenId> tokens, CacheOwner owner);
 
   // Returns the node that ends with the last of `tokens`, which must not be empty. Every node on the way
   // trades its pages for a share of `pages`, which are on the device, so that no prefix is held twice.
-  PrefixNode& insert(std::span<const TokenId> tokens, std::span<const int32_t> pages);
+  PrefixNode& insert(std::span<const TokenId> tokens, std::span<const int32_t> pages, CacheOwner owner);
 
   // Removes `node`, and then those above it, as far as they are no longer needed. A node with a snapshot
   // keeps its address.
@@ -100,7 +102,8 @@ class PrefixTree {
 
   IdPool& device_pages_;
   IdPool& host_pages_;
-  PrefixNode root_;
+  std::map<CacheOwner, PrefixNode> roots_;  // of the owners that have any node
+  PrefixNode empty_root_;
   std::list<PrefixNode> nodes_;
 };
 

@@ -36,6 +36,10 @@ Digest extend_digest(const Digest& before, std::initializer_list<std::string_vie
   return hasher.finish();
 }
 
+Digest owned_by(CacheOwner owner, const Digest& digest) {
+  return extend_digest(digest, {std::to_string(static_cast<uint64_t>(owner))});
+}
+
 // `history` is the digest of the messages as far as its own.
 Digest key_of(const Attachment& attachment, size_t index, const Digest& history) {
   const auto& [least, most, fps, num_frames, frame_least, frame_most] = attachment.options;
@@ -151,7 +155,7 @@ void AttachmentOpener::open(Conversation& conversation, const std::stop_token& s
   const auto work = [&] {
     try {
       for (size_t i = num_taken++; i < tasks.size() && !stopper.stop_requested(); i = num_taken++)
-        run(tasks[i], conversation.messages.size(), request);
+        run(tasks[i], conversation, request);
     } catch (const std::exception&) {
       if (stopper.request_stop()) refusal = std::current_exception();
     }
@@ -222,7 +226,7 @@ std::vector<AttachmentOpener::Task> AttachmentOpener::screen(Conversation& conve
 // in a conversation, and the model goes on seeing there what it saw. Instructions, which may tell the time,
 // are no part of that place.
 void AttachmentOpener::recall(const Conversation& conversation, std::span<Task> tasks) const {
-  Digest history{};
+  Digest history = owned_by(conversation.owner, {});
   size_t num_read = 0;
   for (size_t i = tasks.size(); i-- > 0;) {
     Task& task = tasks[i];
@@ -238,11 +242,12 @@ void AttachmentOpener::recall(const Conversation& conversation, std::span<Task> 
   }
 }
 
-void AttachmentOpener::run(Task& task, size_t num_messages, MediaRequest& request) const {
+void AttachmentOpener::run(Task& task, const Conversation& conversation, MediaRequest& request) const {
   Attachment& attachment = *task.attachment;
   try {
     Media media = task.recalled ? *task.recalled : load(attachment, request);
-    if (task.key && !task.recalled) recent_->keep(*task.key, media, num_messages);
+    if (task.key && !task.recalled) recent_->keep(*task.key, media, conversation.messages.size());
+    media.digest = owned_by(conversation.owner, media.digest);
     task.is_new ? faults_->forget(media.digest) : faults_->throw_if_known(media.digest);
     media.decode = [decode = std::move(media.decode), digest = media.digest, faults = faults_,
                     label = attachment.label,

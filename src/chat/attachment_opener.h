@@ -50,7 +50,7 @@ class AttachmentOpener {
   std::string why_unseen(Medium medium) const;
   std::vector<Task> screen(Conversation& conversation) const;
   void recall(const Conversation& conversation, std::span<Task> tasks) const;
-  void run(Task& task, size_t num_messages, MediaRequest& request) const;
+  void run(Task& task, const Conversation& conversation, MediaRequest& request) const;
   Media load(const Attachment& attachment, MediaRequest& request) const;
 
   std::string why_blind_;

@@ -60,6 +60,9 @@ void CallScanner::push(std::string_view text, std::vector<Piece>& pieces) {
 void CallScanner::finish(bool is_cut_short, std::vector<Piece>& pieces) {
   drop_call(pieces);
   const bool is_left_out = is_cut_short && !std::holds_alternative<Prose>(place_);
+  if (!is_cut_short && !std::holds_alternative<Prose>(place_) &&
+      (is_wrapped_ || std::holds_alternative<AfterCall>(place_)))
+    ++num_recoveries_;
   add_piece(pieces, is_left_out ? Piece::Kind::kMarkup : Piece::Kind::kText,
             std::exchange(markup_, {}) + std::exchange(unread_, {}));
   place_ = Prose();
@@ -73,6 +76,7 @@ bool CallScanner::read_prose(std::string_view& rest, std::vector<Piece>& pieces)
     if (may_become(rest, kCallOpener) || (may_be_bare && may_become(rest, kFunctionOpener))) return false;
     const bool is_wrapped = take_tag(rest, kCallOpener);
     if (is_wrapped || (may_be_bare && take_tag(rest, kFunctionOpener))) {
+      is_wrapped_ = is_wrapped;
       markup_ = is_wrapped ? kCallOpener : kFunctionOpener;
       if (format_ == CallFormat::kXml) {
         place_ = XmlCall(*tools_, is_wrapped);
@@ -96,6 +100,7 @@ bool CallScanner::read_call(std::string_view& rest, std::vector<Piece>& pieces) 
   has_started_call_ = has_started_call_ || pieces.size() > num_pieces;
   if (status == CallStatus::kOpen) return false;
   if (status == CallStatus::kBroken) {
+    if (is_wrapped_) ++num_recoveries_;
     drop_call(pieces);
     place_ = Prose();
     add_text(std::exchange(markup_, {}), pieces);
@@ -113,7 +118,9 @@ bool CallScanner::read_closer(std::string_view& rest, std::vector<Piece>& pieces
   markup_ += take_blanks(rest);
   if (may_become(rest, kCallCloser)) return false;
   place_ = Prose();
-  if (take_tag(rest, kCallCloser)) {
+  const bool is_closed = take_tag(rest, kCallCloser);
+  if (!is_wrapped_ || !is_closed) ++num_recoveries_;
+  if (is_closed) {
     add_piece(pieces, Piece::Kind::kMarkup, std::exchange(markup_, {}).append(kCallCloser));
   } else {
     add_text(std::exchange(markup_, {}), pieces);

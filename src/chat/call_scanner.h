@@ -41,6 +41,9 @@ class CallScanner {
   void push(std::string_view text, std::vector<Piece>& pieces);
   void finish(bool is_cut_short, std::vector<Piece>& pieces);
 
+  // Calls that lacked a tag of their wrapper, or that were too broken to be anything but text.
+  int num_recoveries() const { return num_recoveries_; }
+
  private:
   struct Prose {};
   struct AfterCall {};
@@ -58,6 +61,8 @@ class CallScanner {
   CodeTracker code_;
   std::variant<Prose, XmlCall, HermesCall, AfterCall> place_;
   bool has_started_call_ = false;
+  bool is_wrapped_ = false;  // the last call
+  int num_recoveries_ = 0;
   std::string markup_;  // read, but not yet known to be a call's
   std::string unread_;
 };

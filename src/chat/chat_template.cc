@@ -300,8 +300,9 @@ Prompt ChatTemplate::render(const Conversation& conversation) const {
   const std::vector<const Attachment*> attachments = list_attachments(messages);
   text = spell_out_videos(std::move(text), attachments);
   const size_t size_before_reply = text.size();
-  Prompt prompt{.think_block = append_start_of_reply(std::move(start), parts_->traits, text)};
-  prompt.tokens = parts_->tokenizer.encode(text, &parts_->token_cache);
+  Prompt prompt{.think_block = append_start_of_reply(std::move(start), parts_->traits, text),
+                .owner = conversation.owner};
+  prompt.tokens = parts_->tokenizer.encode(text, &parts_->token_cache, prompt.owner);
   if (prompt.tokens.empty())
     throw InvalidRequest("the chat template makes an empty prompt of this conversation");
   prompt.boundaries = find_boundaries(text, prompt.tokens, parts_->tokenizer);

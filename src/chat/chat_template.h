@@ -23,6 +23,7 @@ struct Prompt {
   ReplyRules rules;         // a ReplyParser takes these and think_block
   // The JSON text of an xgrammar structural tag for all that follows the think block; empty for none.
   std::string grammar;
+  CacheOwner owner{};
 };
 
 // Whose published sampling values apply, as far as a template shows.

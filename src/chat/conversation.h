@@ -6,6 +6,7 @@
 #include <string>
 #include <vector>
 
+#include "base/cache_owner.h"
 #include "chat/attachment.h"
 
 namespace qwick {
@@ -65,6 +66,8 @@ struct Conversation {
 
   bool add_generation_prompt = true;
   bool continues_reply = false;  // the last message is the start of the reply, and the model goes on from it
+
+  CacheOwner owner{};
 };
 
 }  // namespace qwick

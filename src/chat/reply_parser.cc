@@ -82,6 +82,8 @@ class ReplyParser::State {
     return std::exchange(events_, {});
   }
 
+  int num_recoveries() const { return num_rescued_ + content_scanner_.num_recoveries(); }
+
   bool is_reasoning;
   int num_calls = 0;
   bool is_complete = false;
@@ -136,7 +138,9 @@ class ReplyParser::State {
 
   void settle_drafts(bool are_calls) {
     if (are_calls) {
+      const int num_before = num_calls;
       for (Piece& piece : drafts_) send(piece);
+      num_rescued_ += num_calls - num_before;
     } else {
       emit(Kind::kReasoning, reasoning_.push(draft_text_));
     }
@@ -175,6 +179,7 @@ class ReplyParser::State {
   std::vector<Piece> drafts_;
   std::string draft_text_;
   std::vector<Piece> after_drafts_;
+  int num_rescued_ = 0;
 
   std::vector<ReplyEvent> events_;
 };
@@ -188,6 +193,7 @@ std::vector<ReplyEvent> ReplyParser::push(std::string_view text) { return state_
 std::vector<ReplyEvent> ReplyParser::finish(bool is_cut_short) { return state_->finish(is_cut_short); }
 bool ReplyParser::is_reasoning() const { return state_->is_reasoning; }
 int ReplyParser::num_calls() const { return state_->num_calls; }
+int ReplyParser::num_recoveries() const { return state_->num_recoveries(); }
 bool ReplyParser::is_complete() const { return state_->is_complete; }
 
 }  // namespace qwick

@@ -57,6 +57,10 @@ class ReplyParser {
   // How many calls have ended.
   int num_calls() const;
 
+  // How often the markup was not as the template has it: a call inside the thinking, one that lacks a tag of
+  // its wrapper, or one so broken that it became content.
+  int num_recoveries() const;
+
   // A second call has begun where only one is allowed. Further text is ignored, so generation may stop.
   bool is_complete() const;
 

@@ -11,7 +11,9 @@ namespace qwick {
 class LocalServer {
  public:
   explicit LocalServer(const ModelOptions& options)
-      : model_(options), service_(server_, model_.served(), {}), thread_([this] { server_.run(service_); }) {}
+      : model_(options), service_(server_, {}), thread_([this] { server_.run(service_); }) {
+    service_.serve(model_.served());
+  }
   ~LocalServer() {
     server_.stop();
     thread_.join();

@@ -121,6 +121,36 @@ void add_media_options(CLI::App& command, AttachmentRules& rules) {
       ->check(CLI::Validator(CLI::ExistingDirectory).description(""));
 }
 
+void add_operating_options(CLI::App& command, ServeOptions& options) {
+  // As in vLLM, a capital counts in powers of two.
+  const CLI::AsNumberWithUnit with_unit(std::map<std::string, int64_t>{{"k", 1'000},
+                                                                       {"K", 1 << 10},
+                                                                       {"m", 1'000'000},
+                                                                       {"M", 1 << 20},
+                                                                       {"g", 1'000'000'000},
+                                                                       {"G", 1 << 30}},
+                                        CLI::AsNumberWithUnit::CASE_SENSITIVE);
+  QueueLimits& queue = options.service.queue;
+  command
+      .add_option("--max-num-queued-reqs", queue.num_requests, "Requests that may wait or run; more get 503")
+      ->check(positive())
+      ->capture_default_str();
+  command
+      .add_option("--max-num-queued-tokens", queue.num_tokens,
+                  "The same for the tokens of prompts that are not yet computed, such as 512K (default: 32M)")
+      ->transform(CLI::Validator(with_unit).description(""))
+      ->check(positive());
+  command
+      .add_option("--shutdown-timeout", options.drain_seconds, "Seconds that open requests get after SIGTERM")
+      ->check(not_negative())
+      ->capture_default_str();
+  command
+      .add_option("--watchdog-timeout", options.service.watchdog_seconds,
+                  "Seconds after which an engine that finishes no step ends the server; 0 for never")
+      ->check(not_negative())
+      ->capture_default_str();
+}
+
 void add_serve_command(CLI::App& app) {
   const auto options = std::make_shared<ServeOptions>();
   CLI::App& command = *app.add_subcommand("serve", "Serve a model over OpenAI's and Anthropic's HTTP APIs");
@@ -129,17 +159,20 @@ void add_serve_command(CLI::App& app) {
       ->check(CLI::Range(0, 65535))
       ->capture_default_str();
   add_list(command, "--served-model-name", options->model.served_names, "The model's name in the API");
-  add_list(command, "--api-key", options->access.api_keys, "A key that clients must send")
-      ->envname("QWICK_API_KEY");
+  add_list(command, "--api-key", options->service.access.api_keys, "A key that clients must send")
+      ->envname("QWICK_API_KEY")
+      // A file of variables may leave a carriage return, which no header can hold.
+      ->transform([](std::string key) { return CLI::detail::trim(key); });
   command.add_flag("--allow-unauthenticated", options->allows_unauthenticated,
                    "Serve other machines with no key");
-  add_list(command, "--allowed-hosts", options->access.allowed_hosts,
+  add_list(command, "--allowed-hosts", options->service.access.allowed_hosts,
            "Names by which clients with no key may reach the server")
       ->delimiter(',');
-  add_list(command, "--allowed-origins", options->access.allowed_origins,
+  add_list(command, "--allowed-origins", options->service.access.allowed_origins,
            "Origins whose web pages may call the server")
       ->delimiter(',')
       ->transform(unquoted);
+  add_operating_options(command, *options);
   add_reply_options(command, options->model);
   add_media_options(command, options->model.attachments);
   add_model_options(command, options->model);

@@ -1,14 +1,17 @@
 #include "cli/serve.h"
 
 #include <spdlog/spdlog.h>
+#include <unistd.h>
 
 #include <csignal>
+#include <future>
 
 #include "cli/loaded_model.h"
-#include "server/api_service.h"
 
 namespace qwick {
 namespace {
+
+constexpr unsigned kUnloadSeconds = 120;
 
 struct Example {
   std::string_view path;
@@ -40,7 +43,7 @@ void serve(const ServeOptions& options) {
   const auto start = std::chrono::steady_clock::now();
   std::signal(SIGPIPE, SIG_IGN);  // a closed log must not end the service
 
-  const bool has_key = !options.access.api_keys.empty();
+  const bool has_key = !options.service.access.api_keys.empty();
   if (!has_key && !is_loopback(options.host)) {
     if (!options.allows_unauthenticated) {
       throw Error("--host {} lets other machines in, so it needs --api-key KEY, or --allow-unauthenticated",
@@ -49,19 +52,36 @@ void serve(const ServeOptions& options) {
     spdlog::warn("Anyone who can reach {} may use this server, as it has no --api-key", options.host);
   }
 
-  // The port comes first, so that a busy one is reported before a long download.
-  HttpServer server(options.host, options.port);
-  LoadedModel model(options.model);
-  AccessRules access = options.access;
-  access.allowed_hosts.push_back(options.host);
-  ApiService service(server, model.served(), std::move(access));
-  server.stop_on_signals();
-  spdlog::info("Ready in {:.1f} s, listening on {}",
-               std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count(), options.host);
-  announce(model, server.url(), has_key);
+  // The port comes first, so that a busy one is reported before a long download, and probes are answered
+  // during it.
+  ServiceOptions service_options = options.service;
+  service_options.access.allowed_hosts.push_back(options.host);
+  const auto num_requests = static_cast<size_t>(service_options.queue.num_requests);
+  HttpServer server(options.host, options.port,
+                    {.num_connections = std::max(kMaxConnections, 2 * num_requests)});
+  ApiService service(server, std::move(service_options));
+  std::optional<LoadedModel> model;
+  std::future<void> loop = std::async(std::launch::async, [&] { server.run(service); });
+  try {
+    service.serve(model.emplace(options.model).served());
+    server.stop_on_signals(std::chrono::seconds(options.drain_seconds));
+    spdlog::info("Ready in {:.1f} s, listening on {}",
+                 std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count(),
+                 options.host);
+    announce(*model, server.url(), has_key);
+  } catch (...) {
+    server.stop();
+    throw;
+  }
 
-  server.run(service);
-  if (const auto failure = model.engine().failure()) throw Error("the engine failed: {}", *failure);
+  loop.get();
+  if (service.is_stuck()) {
+    fmt::print(stderr, "qwick: error: the engine finished no step in the {} s of --watchdog-timeout\n",
+               options.service.watchdog_seconds);
+    std::_Exit(EXIT_FAILURE);
+  }
+  alarm(kUnloadSeconds);  // a device that hangs now must not keep the process alive
+  if (const auto failure = model->engine().failure()) throw Error("the engine failed: {}", *failure);
   spdlog::info("Stopped");
 }
 

@@ -3,7 +3,7 @@
 #include <string>
 
 #include "cli/model_options.h"
-#include "server/access.h"
+#include "server/api_service.h"
 
 namespace qwick {
 
@@ -11,7 +11,8 @@ struct ServeOptions {
   ModelOptions model;
   std::string host = "127.0.0.1";
   int port = 8000;
-  AccessRules access;
+  ServiceOptions service;
+  int drain_seconds = kDefaultDrainSeconds;
   bool allows_unauthenticated = false;
 };
 

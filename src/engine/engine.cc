@@ -63,10 +63,10 @@ Engine::~Engine() {
   thread_.join();
 }
 
-std::shared_ptr<const Grammar> Engine::read_grammar(const std::string& text) {
+std::shared_ptr<const Grammar> Engine::read_grammar(const std::string& text, CacheOwner owner) {
   if (text.empty()) return nullptr;
   if (!grammars_) throw InvalidRequest("Structured output needs a tokenizer, and none is loaded.");
-  return grammars_->read(text);
+  return grammars_->read(text, owner);
 }
 
 RequestId Engine::submit(Request request, OutputHandler on_output) {
@@ -88,6 +88,11 @@ void Engine::post(std::function<void()> command) {
   if (failure_) return;
   commands_.push_back(std::move(command));
   wake_.notify_one();
+}
+
+EngineLoad Engine::load() const {
+  const std::lock_guard lock(mutex_);
+  return load_;
 }
 
 std::optional<std::string> Engine::failure() const {
@@ -161,7 +166,11 @@ void Engine::warm_up(DraftMethod method) {
 bool Engine::take_commands(bool sleeps) {
   std::unique_lock lock(mutex_);
   const auto must_stop = [&] { return is_stopping_ || failure_.has_value(); };
+  const int64_t num_turns = load_.num_turns + (sleeps ? 0 : 1);
+  load_ = scheduler_.load();
+  load_.num_turns = num_turns;
   wake_.wait(lock, [&] { return must_stop() || !commands_.empty() || !sleeps; });
+  load_.has_work = true;
   const std::vector<std::function<void()>> commands = std::exchange(commands_, {});
   const bool goes_on = !must_stop();
   lock.unlock();

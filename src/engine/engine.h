@@ -31,7 +31,7 @@ class Engine {
   // For Request::grammar, from the JSON of one of xgrammar's structural tags; null for an empty text. Throws
   // InvalidRequest. It takes as long as parsing does. The compiling goes on in the background, and delays
   // only the requests that use this grammar.
-  std::shared_ptr<const Grammar> read_grammar(const std::string& text);
+  std::shared_ptr<const Grammar> read_grammar(const std::string& text, CacheOwner owner = {});
 
   // Throws InvalidRequest for a bad request, and Error once the engine has failed; `on_output` is then never
   // called.
@@ -39,6 +39,9 @@ class Engine {
 
   // Ends one choice, or all, with Finish::kCancelled within a step. Those that have ended are left alone.
   void cancel(RequestId id, std::optional<int> choice = {});
+
+  // As of the last turn.
+  EngineLoad load() const;
 
   // A fault of the back end ends every request with Finish::kError, and the engine serves no more.
   std::optional<std::string> failure() const;
@@ -64,6 +67,7 @@ class Engine {
   std::condition_variable wake_;
   std::vector<std::function<void()>> commands_;  // for the engine's thread to run
   RequestId next_id_ = 0;
+  EngineLoad load_;
   bool is_stopping_ = false;
   std::optional<std::string> failure_;
   std::function<void(const std::string&)> on_failure_;

@@ -8,10 +8,10 @@
 #include <atomic>
 #include <deque>
 #include <list>
+#include <map>
 #include <mutex>
 #include <shared_mutex>
 #include <thread>
-#include <unordered_map>
 
 #include "base/error.h"
 #include "base/host_limits.h"
@@ -42,9 +42,14 @@ namespace qwick {
 
 class Grammar {
  public:
-  explicit Grammar(std::string source) : text(std::move(source)) {}
+  using Name = std::pair<CacheOwner, std::string_view>;
+
+  Grammar(std::string source, CacheOwner reader) : text(std::move(source)), owner(reader) {}
+
+  Name name() const { return {owner, text}; }
 
   const std::string text;
+  const CacheOwner owner;
   // The compiler's thread sets one of the two, and then the flag.
   std::optional<xgrammar::CompiledGrammar> compiled;
   std::string failure;
@@ -56,8 +61,10 @@ namespace {
 constexpr int kMostThreadsEach = 8;
 // Steps come first, yet a compilation still moves while they keep every core busy.
 constexpr int kNiceness = 5;
-// xgrammar keeps the masks of single rules, such as a JSON string's, for later grammars.
+// xgrammar keeps the masks of single rules, such as a JSON string's, for later grammars. So each of the last
+// few owners has a compiler of its own.
 constexpr int64_t kRuleCacheBytes = int64_t{96} << 20;
+constexpr size_t kMostCompilers = 4;
 
 // Drops the failed condition that xgrammar's checks begin with.
 std::string explain(std::string_view message) {
@@ -83,20 +90,20 @@ class GrammarCompiler::State : public std::enable_shared_from_this<State> {
         max_cached_bytes_(max_cached_bytes),
         on_ready_(std::move(on_ready)) {}
 
-  std::shared_ptr<const Grammar> read(const std::string& text) {
+  std::shared_ptr<const Grammar> read(const std::string& text, CacheOwner owner) {
     if (text.size() > kMaxGrammarTextBytes) {
       throw InvalidRequest("The reply's schema or grammar is too large: the limit is {} MiB.",
                            kMaxGrammarTextBytes >> 20);
     }
     std::unique_lock lock(mutex_);
-    if (auto known = find(text)) return known;
+    if (auto known = find({owner, text})) return known;
     lock.unlock();
     std::call_once(has_started_, [this] { start(); });
     xgrammar::Grammar parsed = parse(text);
 
     lock.lock();
-    if (auto known = find(text)) return known;
-    const auto grammar = std::make_shared<Grammar>(text);
+    if (auto known = find({owner, text})) return known;
+    const auto grammar = std::make_shared<Grammar>(text, owner);
     std::erase_if(tasks_, [](const Task& task) { return task.grammar.expired(); });
     tasks_.push_back({grammar, std::move(parsed)});
     if (num_threads_ < kCompilationsAtOnce) {
@@ -129,6 +136,7 @@ class GrammarCompiler::State : public std::enable_shared_from_this<State> {
     std::shared_ptr<const Grammar> grammar;
     size_t bytes = 0;
   };
+  using OwnCompiler = std::pair<CacheOwner, xgrammar::GrammarCompiler>;
 
   // Sorting the vocabulary takes time and memory that a server without grammars need not spend.
   void start() {
@@ -137,8 +145,21 @@ class GrammarCompiler::State : public std::enable_shared_from_this<State> {
       if (!tokenizer_.is_special(token)) texts[token] = tokenizer_.token_bytes(token);
     }
     vocabulary_.emplace(texts, xgrammar::VocabType::RAW, vocab_size_, end_tokens_);
-    compiler_.emplace(*vocabulary_, std::clamp(usable_cores() / 2, 1, kMostThreadsEach), true,
-                      kRuleCacheBytes);
+    num_threads_each_ = std::clamp(usable_cores() / 2, 1, kMostThreadsEach);
+  }
+
+  // Copies share their cache.
+  xgrammar::GrammarCompiler compiler_of(CacheOwner owner) {
+    const std::lock_guard lock(mutex_);
+    if (const auto found = std::ranges::find(compilers_, owner, &OwnCompiler::first);
+        found != compilers_.end()) {
+      compilers_.splice(compilers_.begin(), compilers_, found);
+    } else {
+      compilers_.emplace_front(
+          owner, xgrammar::GrammarCompiler(vocabulary_.value(), num_threads_each_, true, kRuleCacheBytes));
+      if (compilers_.size() > kMostCompilers) compilers_.pop_back();
+    }
+    return compilers_.front().second;
   }
 
   xgrammar::Grammar parse(const std::string& text) const try {
@@ -150,16 +171,16 @@ class GrammarCompiler::State : public std::enable_shared_from_this<State> {
   }
 
   // Among those that are cached, being compiled or waiting for it.
-  std::shared_ptr<const Grammar> find(const std::string& text) {
-    if (const auto found = places_.find(text); found != places_.end()) {
+  std::shared_ptr<const Grammar> find(const Grammar::Name& name) {
+    if (const auto found = places_.find(name); found != places_.end()) {
       cache_.splice(cache_.begin(), cache_, found->second);
       return cache_.front().grammar;
     }
     for (const auto& grammar : running_) {
-      if (grammar->text == text) return grammar;
+      if (grammar->name() == name) return grammar;
     }
     for (const Task& task : tasks_) {
-      if (auto grammar = task.grammar.lock(); grammar && grammar->text == text) return grammar;
+      if (auto grammar = task.grammar.lock(); grammar && grammar->name() == name) return grammar;
     }
     return nullptr;
   }
@@ -197,7 +218,7 @@ class GrammarCompiler::State : public std::enable_shared_from_this<State> {
 
   // Returns the result's size.
   size_t compile(const xgrammar::Grammar& parsed, Grammar& grammar) try {
-    return grammar.compiled.emplace(compiler_.value().CompileGrammar(parsed)).MemorySizeBytes();
+    return grammar.compiled.emplace(compiler_of(grammar.owner).CompileGrammar(parsed)).MemorySizeBytes();
   } catch (const std::exception& error) {
     grammar.failure = explain(error.what());
     return 0;
@@ -206,10 +227,10 @@ class GrammarCompiler::State : public std::enable_shared_from_this<State> {
   void keep(const Cached& entry) {
     if (entry.bytes > max_cached_bytes_) return;
     cache_.push_front(entry);
-    places_[entry.grammar->text] = cache_.begin();
+    places_[entry.grammar->name()] = cache_.begin();
     for (cached_bytes_ += entry.bytes; cached_bytes_ > max_cached_bytes_; cache_.pop_back()) {
       cached_bytes_ -= cache_.back().bytes;
-      places_.erase(cache_.back().grammar->text);
+      places_.erase(cache_.back().grammar->name());
     }
   }
 
@@ -223,14 +244,15 @@ class GrammarCompiler::State : public std::enable_shared_from_this<State> {
 
   std::once_flag has_started_;
   std::optional<xgrammar::TokenizerInfo> vocabulary_;
-  std::optional<xgrammar::GrammarCompiler> compiler_;
+  int num_threads_each_ = 1;
 
   mutable std::mutex mutex_;  // guards the members below
   int num_threads_ = 0;
   std::deque<Task> tasks_;
   std::vector<std::shared_ptr<const Grammar>> running_;
   std::list<Cached> cache_;  // the last used first
-  std::unordered_map<std::string_view, std::list<Cached>::iterator> places_;
+  std::map<Grammar::Name, std::list<Cached>::iterator> places_;
+  std::list<OwnCompiler> compilers_;  // likewise
   size_t cached_bytes_ = 0;
 };
 
@@ -241,7 +263,9 @@ GrammarCompiler::GrammarCompiler(const Tokenizer& tokenizer, std::vector<TokenId
 
 GrammarCompiler::~GrammarCompiler() { state_->stop(); }
 
-std::shared_ptr<const Grammar> GrammarCompiler::read(const std::string& text) { return state_->read(text); }
+std::shared_ptr<const Grammar> GrammarCompiler::read(const std::string& text, CacheOwner owner) {
+  return state_->read(text, owner);
+}
 
 size_t GrammarCompiler::cached_bytes() const { return state_->cached_bytes(); }
 

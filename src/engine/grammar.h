@@ -7,6 +7,7 @@
 #include <span>
 #include <string>
 
+#include "base/cache_owner.h"
 #include "text/tokenizer.h"
 
 namespace xgrammar {
@@ -42,7 +43,7 @@ class GrammarCompiler {
 
   // Parses the JSON of one of xgrammar's structural tags, and leaves the slow part, which walks the
   // vocabulary, to the background. That stops if nobody holds the result any more. Throws InvalidRequest.
-  std::shared_ptr<const Grammar> read(const std::string& text);
+  std::shared_ptr<const Grammar> read(const std::string& text, CacheOwner owner = {});
 
   size_t cached_bytes() const;
 

@@ -28,6 +28,7 @@ class PictureStore {
   // For one of those whose embeddings have been written.
   void finish(Picture& picture);
 
+  bool has_unready() const { return !unready_.empty(); }
   size_t held_bytes() const { return held_bytes_; }
   size_t num_bytes() const { return held_bytes_ + idle_bytes_; }
 

@@ -12,6 +12,7 @@
 #include <vector>
 
 #include "backend/step_plan.h"
+#include "base/cache_owner.h"
 #include "base/error.h"
 
 namespace qwick {
@@ -95,6 +96,9 @@ struct Request {
 
   // In the order of their positions. A pad token outside them is a token like any other.
   std::vector<MediaSpan> media;
+
+  // Whose prefixes it may resume from. Embeddings go by their spans' digests alone.
+  CacheOwner owner{};
 };
 
 enum class Finish {
@@ -108,9 +112,10 @@ enum class Finish {
   kBadMedia,  // the request is at fault
 };
 
-// What the cache and speculation have done for one choice so far.
+// What the queue, the cache and speculation have done for one choice so far.
 struct Savings {
-  int cached_tokens = 0;  // of the prompt, which were not computed; final from the first output on
+  double start_seconds = 0;  // when it left the queue, by steady_seconds; 0 until then
+  int cached_tokens = 0;     // of the prompt, which were not computed; final from the first output on
   int accepted_drafts = 0;
   int rejected_drafts = 0;
   int encoded_media = 0;  // spans that the tower was run for, on behalf of any choice of the request

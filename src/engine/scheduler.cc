@@ -131,6 +131,15 @@ bool Scheduler::finish_step(std::span<const TokenResult> results) {
   return true;
 }
 
+EngineLoad Scheduler::load() const {
+  EngineLoad load = totals_;
+  load.num_running = static_cast<int>(running_.size());
+  load.num_waiting = static_cast<int>(waiting_.size() + set_aside_.size());
+  load.num_leased_pages = cache_.num_leased_pages();
+  load.has_work = !is_idle() && !pictures_.has_unready();
+  return load;
+}
+
 double Scheduler::slice_seconds() const {
   return pacer_.slice_seconds(std::ranges::any_of(running_, decodes));
 }
@@ -180,6 +189,7 @@ bool Scheduler::reserve_pages() {
 }
 
 void Scheduler::preempt_youngest() {
+  ++totals_.num_preemptions;
   running_.back()->seat.lease.is_proven = true;
   release(*running_.back());
   insert_in_order(waiting_, std::move(running_.back()));
@@ -190,7 +200,7 @@ void Scheduler::preempt_youngest() {
 void Scheduler::admit() {
   for (int i = 0; i < std::ssize(waiting_) && std::ssize(running_) + i < max_sequences_;) {
     Sequence& sequence = *waiting_[i];
-    const Lookup lookup = cache_.look_up(sequence.reusable_tokens());
+    const Lookup lookup = cache_.look_up(sequence.reusable_tokens(), sequence.owner());
     // A conversation's next turn parts from the last reply, and nothing will come that way again.
     int fork = lookup.is_next_turn ? 0 : lookup.num_matched;
     if (cache_.keeps_prefixes() && follows_another(sequence, lookup.length, fork)) {
@@ -212,6 +222,7 @@ bool Scheduler::follows_another(const Sequence& sequence, int resume_length, int
   const int shortest = resume_length + kFewestAwaitedTokens;
   if (std::ssize(tokens) < shortest) return false;
   for (const auto& leader : running_) {
+    if (leader->owner() != sequence.owner()) continue;
     Seat& seat = leader->seat;
     if (leader->reply.has_ended()) {  // only a round in flight keeps it from the cache
       const std::span<const TokenId> finished = leader->finished_tokens();
@@ -234,7 +245,7 @@ bool Scheduler::follows_another(const Sequence& sequence, int resume_length, int
 void Scheduler::start(Sequence& sequence, const Lookup& lookup, int fork) {
   const Request& request = sequence.reply.job().request;
   const bool is_new = std::exchange(sequence.is_new, false);
-  if (is_new) sequence.reply.savings().cached_tokens = lookup.length;
+  if (is_new) sequence.reply.savings() = {.start_seconds = clock_(), .cached_tokens = lookup.length};
   if (is_new && sequence.reply.choice() == 0 && !sequence.is_scoring()) {
     if (const std::string cause = explain_miss(request, sequence.context(), lookup, cache_); !cause.empty()) {
       spdlog::info("Prefix cache: a prompt of {} tokens resumes at {}, as {}", request.prompt.size(),
@@ -392,9 +403,12 @@ int Scheduler::finish_member(const Round::Member& member, std::span<const TokenR
   for (int i = 0; i < std::ssize(results) - num_rejected && !seat.is_astray; ++i) {
     if (i < num_accepted) ++sequence.reply.savings().accepted_drafts;
     if (i == num_accepted) sequence.reply.savings().rejected_drafts += num_rejected;
-    if (results[i].is_finite == 0) seat.is_finite = false;
+    if (results[i].is_finite == 0 && std::exchange(seat.is_finite, false)) ++totals_.num_not_finite;
     if (!member.is_only_checked || !seat.is_finite) seat.is_astray = !sequence.reply.add(results[i]);
   }
+  totals_.num_guesses += num_drafts > 0 ? 1 : 0;
+  totals_.num_drafts += num_drafts;
+  totals_.num_accepted_drafts += num_accepted;
   --seat.num_rounds;
   seat.length -= num_rejected;
   seat.checked_length += member.num_rows - num_rejected;

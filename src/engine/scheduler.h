@@ -3,6 +3,7 @@
 #include <deque>
 #include <memory>
 
+#include "engine/engine_load.h"
 #include "engine/memory_plan.h"
 #include "engine/picture_store.h"
 #include "engine/round.h"
@@ -48,6 +49,8 @@ class Scheduler {
 
   int num_rounds_in_flight() const { return static_cast<int>(rounds_.size()); }
   bool is_idle() const { return running_.empty() && waiting_.empty(); }
+  // It counts no turns.
+  EngineLoad load() const;
   PrefixCache& cache() { return cache_; }
   PictureStore& pictures() { return pictures_; }
   // How long pictures may be encoded before the next round.
@@ -92,6 +95,7 @@ class Scheduler {
   double last_finish_seconds_ = 0;
   std::vector<DraftCandidate> candidates_;
   TokenMasks masks_;
+  EngineLoad totals_;
 };
 
 }  // namespace qwick

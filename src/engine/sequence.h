@@ -53,6 +53,7 @@ struct Sequence {
   Seat seat;
 
   std::pair<RequestId, int> rank() const { return {id, reply.choice()}; }
+  CacheOwner owner() const { return reply.job().request.owner; }
   int prompt_size() const { return static_cast<int>(reply.prompt().size()); }
   bool is_scoring() const { return num_scores < reply.num_scores(); }
 

@@ -100,7 +100,8 @@ void add_fork(std::vector<SnapshotPoint>& points, int begin, int position) {
 
 std::string explain_miss(const Request& request, std::span<const TokenId> keys, const Lookup& lookup,
                          const PrefixCache& cache) {
-  if (cache.was_evicted(keys, lookup.length + kFewestSavedTokens)) return "a snapshot was evicted";
+  if (cache.was_evicted(keys, lookup.length + kFewestSavedTokens, lookup.owner))
+    return "a snapshot was evicted";
   if (lookup.num_matched < kFewestForkTokens) return {};
   std::string cause;
   if (lookup.parts) {

@@ -5,7 +5,9 @@
 #include <openssl/crypto.h>
 
 #include <algorithm>
+#include <cstring>
 
+#include "media/hasher.h"
 #include "server/api_error.h"
 
 namespace qwick {
@@ -70,17 +72,27 @@ void AccessRules::check_origin(const HttpRequest& request) const {
       "origin_not_allowed");
 }
 
-void AccessRules::check_key(const HttpRequest& request) const {
-  if (api_keys.empty()) return;
+std::string_view AccessRules::check_key(const HttpRequest& request) const {
+  if (api_keys.empty()) return {};
   for (const std::string_view given :
        {bearer_token(request.header("authorization")), request.header("x-api-key")}) {
     for (const std::string& key : api_keys) {
-      if (given.size() == key.size() && CRYPTO_memcmp(given.data(), key.data(), key.size()) == 0) return;
+      if (given.size() == key.size() && CRYPTO_memcmp(given.data(), key.data(), key.size()) == 0) return key;
     }
   }
   throw ApiError(
       401, "the API key is missing or wrong. Send the server's --api-key as 'Authorization: Bearer KEY'", "",
       "invalid_api_key");
+}
+
+CacheOwner cache_owner(std::string_view api_key, std::string_view salt) {
+  Hasher hasher;
+  hasher.add(std::array{api_key.size()});
+  hasher.add(api_key);
+  hasher.add(salt);
+  CacheOwner owner{};
+  std::memcpy(&owner, hasher.finish().data(), sizeof(owner));
+  return owner;
 }
 
 }  // namespace qwick

@@ -2,6 +2,7 @@
 
 #include "chat/attachment.h"
 #include "server/json_writer.h"
+#include "server/limits.h"
 
 namespace qwick {
 namespace {
@@ -37,6 +38,7 @@ ApiError ApiError::from_current_exception() {
 
 HttpResponse ApiError::response(ErrorShape shape) const {
   HttpResponse response{.status = status_};
+  if (status_ == 503) response.headers.emplace_back("Retry-After", std::to_string(kRetryAfterSeconds));
   JsonWriter json(response.body);
   json.begin_object();
   if (shape == ErrorShape::kAnthropic) json.key("type").string("error");

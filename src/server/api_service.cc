@@ -3,133 +3,124 @@
 #include <malloc.h>
 #include <spdlog/spdlog.h>
 
-#include <algorithm>
-#include <array>
-
-#include "server/chat_request.h"
-#include "server/content_fields.h"
 #include "server/json_writer.h"
-#include "server/messages_request.h"
-#include "server/responses_request.h"
 
 namespace qwick {
 namespace {
 
 constexpr std::string_view kHealthPath = "/health";
+constexpr std::string_view kReadyPath = "/ready";
 constexpr std::string_view kRootPath = "/";  // Claude Code probes it
+constexpr std::string_view kMetricsPath = "/metrics";
 constexpr std::string_view kModelsPath = "/v1/models";
 constexpr std::string_view kOneModelPath = "/v1/models/";
+constexpr std::array kGetPaths = {kModelsPath, kHealthPath, kReadyPath, kMetricsPath, kRootPath};
 constexpr size_t kLargeBodyBytes = size_t{16} << 20;
 
-// The message may quote the request, so the log gets only the field or the code.
-void refuse(std::string_view route, ErrorShape shape, const ApiError& error, HttpReply& reply) {
-  const std::string& cause = error.code().empty() ? error.field() : error.code();
-  spdlog::info("{} refused with {}{}{}", route, error.status(), cause.empty() ? "" : ": ", cause);
-  reply.send(error.response(shape));
-}
+bool is_probe(std::string_view path) { return path == kHealthPath || path == kReadyPath; }
 
 HttpResponse preflight_response(const HttpRequest& request) {
-  return {.status = 204,
-          .headers = {
-              {"Access-Control-Allow-Methods", "GET, POST"},
-              {"Access-Control-Allow-Headers", std::string(request.header("access-control-request-headers"))},
-              {"Access-Control-Max-Age", "600"}}};
+  HttpResponse response{.status = 204,
+                        .headers = {{"Access-Control-Allow-Methods", "GET, POST"},
+                                    {"Access-Control-Allow-Headers",
+                                     std::string(request.header("access-control-request-headers"))},
+                                    {"Access-Control-Max-Age", "600"}}};
+  // Chrome asks this before a public page may call a private address.
+  if (!request.header("access-control-request-private-network").empty())
+    response.headers.emplace_back("Access-Control-Allow-Private-Network", "true");
+  return response;
 }
 
 }  // namespace
 
-// A POST route has one of the last two functions, and a GET route neither.
-struct ApiService::Route {
-  std::string_view path;
-  Conversation (*read)(const Field&) = nullptr;
-  ApiJob (*prepare)(Post&&, const ServedModel&) = nullptr;
-  std::string (*answer)(Post&&, const ServedModel&) = nullptr;
-
-  bool is_post() const { return prepare != nullptr || answer != nullptr; }
-};
-
-// A POST on its way to the engine.
+// A request on its way to the model. It lasts as long as its reply.
 struct ApiService::Call {
-  const Route& route;
+  std::string path;
+  const PostRoute* route;  // null for a GET
   std::shared_ptr<HttpReply> reply;
+  std::string body;
+  std::string_view api_key;
+  Ticket ticket;
   std::stop_source abandoned;
-  Generation::Clock::time_point arrival = Generation::Clock::now();
-  std::shared_ptr<void> life = std::make_shared<bool>();  // ends with its reply
+  double arrival = steady_seconds();
 };
 
-const ApiService::Route& ApiService::find_route(const HttpRequest& request) {
-  static constexpr std::array kRoutes = {
-      Route{.path = "/v1/chat/completions", .read = read_conversation, .prepare = prepare_chat_completion},
-      Route{.path = "/v1/completions", .prepare = prepare_completion},
-      Route{.path = "/v1/responses", .read = read_responses_conversation, .prepare = prepare_response},
-      Route{.path = kMessagesPath, .read = read_messages_conversation, .prepare = prepare_message},
-      Route{.path = "/v1/messages/count_tokens",
-            .read = read_messages_conversation,
-            .answer = count_message_tokens},
-      Route{.path = "/tokenize", .read = read_conversation_if_any, .answer = tokenize},
-      Route{.path = "/detokenize", .answer = detokenize},
-      Route{.path = kModelsPath},
-      Route{.path = kHealthPath},
-      Route{.path = kRootPath},
-  };
+ApiService::ApiService(HttpServer& server, ServiceOptions options)
+    : server_(server), options_(std::move(options)), admission_(options_.queue) {}
+
+void ApiService::serve(ServedModel model) {
+  server_.post_to_loop([this, model = std::move(model)] {
+    model_ = model;
+    model_.engine->on_failure([&server = server_](const std::string& /*message*/) { server.stop(); });
+    for (const auto& call : std::exchange(early_calls_, {})) start(call);
+  });
+}
+
+bool ApiService::screen(const HttpRequest& request, HttpReply& reply) try {
+  options_.access.check_host(request);
+  options_.access.check_origin(request);
+  if (const std::string_view origin = request.header("origin"); !origin.empty()) {
+    reply.add_header("Access-Control-Allow-Origin", origin);
+    reply.add_header("Access-Control-Expose-Headers", "Retry-After");
+    reply.add_header("Vary", "Origin");
+  }
+  if (request.method == "OPTIONS") return true;
+  if (!is_probe(request.path)) options_.access.check_key(request);
+  check_route(request);
+  if (request.method != "POST") return true;
+  check_not_draining();
+  admission_.check_room();
+  return true;
+} catch (const ApiError& error) {
+  const PostRoute* route = find_post_route(request.path);
+  refuse(route != nullptr ? route->path : "Request", error_shape_of(request.path), error, reply);
+  return false;
+}
+
+void ApiService::check_route(const HttpRequest& request) const {
   const std::string_view path =
       request.path.starts_with(kOneModelPath) ? kModelsPath : std::string_view(request.path);
-  const auto* route = std::ranges::find(kRoutes, path, &Route::path);
-  if (route == kRoutes.end()) {
+  const bool is_post = find_post_route(path) != nullptr;
+  if (!is_post && std::ranges::find(kGetPaths, path) == kGetPaths.end()) {
     std::string known;
-    for (const Route& other : kRoutes) known += fmt::format("{}{}", known.empty() ? "" : ", ", other.path);
-    throw ApiError(404, fmt::format("there is no route {:.200}; there are {}", path, known), "",
-                   "unknown_route");
+    for (const PostRoute& route : post_routes()) known += fmt::format("{}, ", route.path);
+    throw ApiError(
+        404,
+        fmt::format("there is no route {:.200}; there are {}{}", path, known, fmt::join(kGetPaths, ", ")), "",
+        "unknown_route");
   }
-  const bool is_get = request.method == "GET" || request.method == "HEAD";
-  if (route->is_post() ? request.method != "POST" : !is_get) {
-    throw ApiError(405, fmt::format("{} takes only {}", path, route->is_post() ? "POST" : "GET"), "",
-                   "wrong_method");
-  }
-  return *route;
+  if (is_post ? request.method != "POST" : request.method != "GET" && request.method != "HEAD")
+    throw ApiError(405, fmt::format("{} takes only {}", path, is_post ? "POST" : "GET"), "", "wrong_method");
 }
 
-ApiService::ApiService(HttpServer& server, ServedModel model, AccessRules access)
-    : server_(server), model_(std::move(model)), access_(std::move(access)) {
-  model_.engine->on_failure([&server](const std::string& /*message*/) { server.stop(); });
-}
-
-bool ApiService::screen(const HttpRequest& request, HttpReply& reply) {
-  try {
-    access_.check_host(request);
-    access_.check_origin(request);
-    if (const std::string_view origin = request.header("origin"); !origin.empty()) {
-      reply.add_header("Access-Control-Allow-Origin", origin);
-      reply.add_header("Vary", "Origin");
-    }
-    if (request.method == "OPTIONS") return true;
-    if (request.path != kHealthPath) access_.check_key(request);
-    find_route(request);
-    return true;
-  } catch (const ApiError& error) {
-    refuse("Request", error_shape_of(request.path), error, reply);
-    return false;
-  }
+void ApiService::check_not_draining() const {
+  if (server_.is_draining()) throw ApiError(503, std::string(kShuttingDownMessage), "", "draining");
 }
 
 void ApiService::handle(HttpRequest request, std::shared_ptr<HttpReply> reply) {
   if (request.method == "OPTIONS") return reply->send(preflight_response(request));
-  const Route& route = find_route(request);
-  if (!route.is_post()) return reply->send(answer_get(request.path));
-  const Call call{route, std::move(reply)};
-  if (request.body.size() > kLargeBodyBytes) large_calls_.push_back(call.life);
-  call.reply->on_hang_up([abandoned = call.abandoned]() mutable { abandoned.request_stop(); });
-  server_.post_to_worker(
-      [this, call, body = std::move(request.body)]() mutable { read_post(call, std::move(body)); });
+  if (is_probe(request.path) || request.path == kRootPath) return reply->send(answer_probe(request.path));
+  const auto call = std::make_shared<Call>(Call{request.path, find_post_route(request.path), std::move(reply),
+                                                std::move(request.body), options_.access.check_key(request)});
+  try {
+    if (call->route != nullptr) call->ticket = admission_.admit(std::move(request.held_bytes));
+  } catch (const ApiError& error) {
+    return refuse(call->path, error_shape_of(call->path), error, *call->reply);
+  }
+  if (call->body.size() > kLargeBodyBytes) large_calls_.push_back(call);
+  call->reply->on_hang_up([abandoned = call->abandoned]() mutable { abandoned.request_stop(); });
+  model_.engine == nullptr ? early_calls_.push_back(call) : start(call);
+}
+
+void ApiService::start(const std::shared_ptr<Call>& call) {
+  if (call->route != nullptr) return server_.post_to_worker([this, call] { read_post(call); });
+  call->reply->send(call->path == kMetricsPath ? report_metrics() : list_models(call->path));
 }
 
 // On a worker.
-void ApiService::read_post(const Call& call, std::string body) try {
-  Post post{Field::parse(std::exchange(body, {}))};
-  if (call.route.read != nullptr) {
-    post.conversation = call.route.read(post.body);
-    apply_media_kwargs(post.body, post.conversation);
-  }
+void ApiService::read_post(const std::shared_ptr<Call>& call) try {
+  if (call->abandoned.stop_requested()) return go_on(call, [] {});
+  Post post = call->route->read(std::exchange(call->body, {}), call->api_key);
   if (!model_.attachments.may_wait(post.conversation)) return answer_post(call, std::move(post));
   server_.post_to_waiter(
       [this, call, post = std::move(post)]() mutable { answer_post(call, std::move(post)); });
@@ -138,40 +129,79 @@ void ApiService::read_post(const Call& call, std::string body) try {
 }
 
 // On a worker or a waiter.
-void ApiService::answer_post(const Call& call, Post&& post) try {
-  const std::stop_callback follow(stopping_.get_token(),
-                                  [abandoned = call.abandoned]() mutable { abandoned.request_stop(); });
-  model_.attachments.open(post.conversation, call.abandoned.get_token());
-  const Route& route = call.route;
+void ApiService::answer_post(const std::shared_ptr<Call>& call, Post&& post) try {
+  const std::stop_callback follow(stopping_.get_token(), [&] { call->abandoned.request_stop(); });
+  model_.attachments.open(post.conversation, call->abandoned.get_token());
+  Admission::add_files(post.conversation, call->ticket);
+  const PostRoute& route = *call->route;
   if (route.answer != nullptr) {
-    return server_.post_to_loop(
-        [call, response = HttpResponse{.body = route.answer(std::move(post), model_)}] {
-          call.reply->send(response);
-          spdlog::info("{} done", call.route.path);
-        });
+    return go_on(call, [call, response = HttpResponse{.body = route.answer(std::move(post), model_)}] {
+      call->reply->send(response);
+      spdlog::info("{} done", call->path);
+    });
   }
-  auto generation = std::make_shared<Generation>(route.prepare(std::move(post), model_), *model_.engine,
-                                                 server_, call.reply, route.path, call.arrival);
-  server_.post_to_loop([this, call, generation] {
-    if (!call.reply->is_open()) return spdlog::info("{} cancelled by the client", call.route.path);
+  ApiJob job = route.prepare(std::move(post), model_);
+  if (!job.refusal) admission_.add_prompts(job.requests, call->ticket);
+  const auto generation = std::make_shared<Generation>(std::move(job), *model_.engine, server_, metrics_,
+                                                       call->reply, route.path, call->arrival);
+  go_on(call, [this, call, generation] {
     generations_.insert(generation);
-    generation->start(
-        [this, weak = std::weak_ptr(generation), life = call.life] { generations_.erase(weak.lock()); });
+    generation->start(std::move(call->ticket),
+                      [this, call, weak = std::weak_ptr(generation)] { generations_.erase(weak.lock()); });
   });
 } catch (const std::exception&) {
   refuse_post(call);
 }
 
 // In a catch block.
-void ApiService::refuse_post(const Call& call) {
-  server_.post_to_loop([call, error = ApiError::from_current_exception()] {
-    const std::string_view path = call.route.path;
-    if (!call.reply->is_open()) return spdlog::info("{} cancelled by the client", path);
-    refuse(path, error_shape_of(path), error, *call.reply);
+void ApiService::refuse_post(const std::shared_ptr<Call>& call) {
+  go_on(call, [this, call, error = ApiError::from_current_exception()] {
+    refuse(call->path, error_shape_of(call->path), error, *call->reply);
   });
 }
 
-HttpResponse ApiService::answer_get(std::string_view path) const {
+// Runs `task` on the loop, if the client still waits for an answer.
+void ApiService::go_on(const std::shared_ptr<Call>& call, std::function<void()> task) {
+  server_.post_to_loop([this, call, task = std::move(task)] {
+    if (stopping_.stop_requested()) return;
+    if (call->reply->is_open()) {
+      task();
+    } else {
+      metrics_.count_hang_up();
+      spdlog::info("{} cancelled by the client", call->path);
+    }
+    call->ticket = {};  // the client's next request may come before the worker has let go of the call
+  });
+}
+
+// The message may quote the request, so the log gets only the field or the code.
+void ApiService::refuse(std::string_view route, ErrorShape shape, const ApiError& error, HttpReply& reply) {
+  const std::string& cause = error.code().empty() ? error.field() : error.code();
+  spdlog::info("{} refused with {}{}{}", route, error.status(), cause.empty() ? "" : ": ", cause);
+  metrics_.count_refusal(error);
+  reply.send(error.response(shape));
+}
+
+HttpResponse ApiService::refusal(int status, std::string_view message) {
+  spdlog::info("Request refused with {}: {}", status, message);
+  const ApiError error(status, std::string(message));
+  metrics_.count_refusal(error);
+  return error.response();
+}
+
+HttpResponse ApiService::answer_probe(std::string_view path) const {
+  const bool is_loaded = model_.engine != nullptr;
+  const bool is_healthy =
+      !is_loaded || watchdog_.stuck_seconds(model_.engine->load()) < options_.unhealthy_seconds;
+  const std::string_view state = !is_healthy             ? "stuck"
+                                 : server_.is_draining() ? "draining"
+                                 : is_loaded             ? "ok"
+                                                         : "loading";
+  return {.status = (path == kReadyPath ? state == "ok" : is_healthy) ? 200 : 503,
+          .body = fmt::format(R"({{"status":"{}"}})", state)};
+}
+
+HttpResponse ApiService::list_models(std::string_view path) const {
   HttpResponse response;
   JsonWriter json(response.body);
   const auto write_model = [&](const std::string& name) {
@@ -179,9 +209,7 @@ HttpResponse ApiService::answer_get(std::string_view path) const {
     json.key("created").integer(start_time_).key("owned_by").string("qwick");
     json.key("max_model_len").integer(model_.engine->max_length()).end_object();
   };
-  if (path == kHealthPath || path == kRootPath) {
-    json.begin_object().key("status").string("ok").end_object();
-  } else if (path.size() > kOneModelPath.size()) {
+  if (path.size() > kOneModelPath.size()) {
     write_model(model_.names.front());  // any name means the one model
   } else {
     json.begin_object().key("object").string("list").key("data").begin_array();
@@ -191,22 +219,41 @@ HttpResponse ApiService::answer_get(std::string_view path) const {
   return response;
 }
 
-HttpResponse ApiService::refusal(int status, std::string_view message) const {
-  spdlog::info("Request refused with {}: {}", status, message);
-  return ApiError(status, std::string(message)).response();
+HttpResponse ApiService::report_metrics() const {
+  PrometheusWriter writer(label("engine", "0") + "," + label("model_name", model_.names.front()));
+  metrics_.write(*model_.engine, writer);
+  writer.gauge("qwick:queued_tokens", "Tokens of the prompts that have no output yet.")
+      .sample(admission_.num_queued_tokens());
+  writer.gauge("qwick:held_bytes", "Bytes of the bodies and files of open requests.")
+      .sample(server_.held_bytes());
+  writer.gauge("qwick:open_connections", "HTTP connections.").sample(server_.num_connections());
+  writer.gauge("qwick:stuck_seconds", "How long the engine has had work and finished none.")
+      .sample(watchdog_.stuck_seconds(model_.engine->load()));
+  return {.body = writer.take_text(), .type = kPrometheusType};
 }
 
 void ApiService::tick() {
   for (const auto& generation : generations_) generation->keep_alive();
+  std::erase_if(early_calls_, [](const auto& call) { return !call->reply->is_open(); });
   // malloc keeps what each thread frees for that thread, which would come to many copies of a large body.
-  if (std::erase_if(large_calls_, [](const auto& life) { return life.expired(); }) > 0)
+  if (std::erase_if(large_calls_, [](const auto& call) { return call.expired(); }) > 0)
     server_.post_to_worker([] { malloc_trim(0); });
+
+  if (model_.engine == nullptr) return;
+  const EngineLoad load = model_.engine->load();
+  watchdog_.watch(load);
+  const int seconds = watchdog_.stuck_seconds(load);
+  if (seconds == options_.unhealthy_seconds)
+    spdlog::warn("The engine has finished no step in {} s, so /health fails until it does", seconds);
+  is_stuck_ = seconds > 0 && seconds == options_.watchdog_seconds;
+  if (is_stuck_) server_.stop();
 }
 
 void ApiService::finish_all() {
   stopping_.request_stop();
-  const std::optional<std::string> failure = model_.engine->failure();
-  const ApiError error = failure ? ApiError(500, *failure) : ApiError(503, "the server is shutting down");
+  std::optional<std::string> failure = model_.engine != nullptr ? model_.engine->failure() : std::nullopt;
+  if (is_stuck_) failure = "The engine is stuck.";
+  const ApiError error = failure ? ApiError(500, *failure) : ApiError(503, std::string(kShuttingDownMessage));
   for (const auto& generation : generations_) generation->fail(error);
 }
 

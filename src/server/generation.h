@@ -2,7 +2,6 @@
 
 // One HTTP request's way through the engine, whichever API brought it.
 
-#include <chrono>
 #include <memory>
 #include <mutex>
 #include <optional>
@@ -10,8 +9,10 @@
 #include <vector>
 
 #include "engine/engine.h"
+#include "server/admission.h"
 #include "server/api_error.h"
 #include "server/http.h"
+#include "server/metrics.h"
 #include "server/usage.h"
 
 namespace qwick {
@@ -46,13 +47,12 @@ struct ApiJob {
 // Its methods are for the server's loop.
 class Generation : public std::enable_shared_from_this<Generation> {
  public:
-  using Clock = std::chrono::steady_clock;
-
-  Generation(ApiJob job, Engine& engine, HttpServer& server, std::shared_ptr<HttpReply> reply,
-             std::string_view route, Clock::time_point arrival);
+  // Times are steady_seconds.
+  Generation(ApiJob job, Engine& engine, HttpServer& server, Metrics& metrics,
+             std::shared_ptr<HttpReply> reply, std::string_view route, double arrival);
 
   // `on_done` is called once nothing more will be sent or logged.
-  void start(std::function<void()> on_done);
+  void start(Ticket ticket, std::function<void()> on_done);
   // Cancels the work, and tells the client why unless it has gone or has its answer.
   void fail(const ApiError& error);
   // Sends an event if the stream has been silent for long.
@@ -60,24 +60,30 @@ class Generation : public std::enable_shared_from_this<Generation> {
 
  private:
   enum class ChoiceState { kWaiting, kRunning, kComplete };
+  struct TimedOutput {
+    Output output;
+    double time;
+  };
 
   void begin_stream();
   void receive(Output output);
   void drain();
   bool is_slow_to_translate() const;
   void translate();
-  void translate(Output& output);
-  void count(const Output& output);
+  void translate(Output& output, double time);
+  void count(const Output& output, double time);
   void deliver();
   void send_events(std::string_view events);
   void cancel();
-  void log();
+  void end();
+  void log() const;
 
   ApiJob job_;
   Engine& engine_;
   HttpServer& server_;
+  Metrics& metrics_;
   const std::string_view route_;
-  const Clock::time_point arrival_;
+  const double arrival_;
   const int num_choices_;  // of each request
   const size_t entries_per_token_;
   const bool is_quiet_;  // outputs may wait for more
@@ -87,20 +93,21 @@ class Generation : public std::enable_shared_from_this<Generation> {
   std::shared_ptr<HttpReply> reply_;  // null once the client needs nothing more
   std::function<void()> on_done_;
   std::string outcome_ = "done";
-  Clock::time_point last_sent_;
+  bool has_hung_up_ = false;
+  double last_sent_;
   bool has_begun_stream_ = false;
   bool is_on_worker_ = false;
 
   std::mutex mutex_;  // guards the four that the engine's thread uses
-  std::vector<Output> inbox_;
+  std::vector<TimedOutput> inbox_;
   bool is_draining_ = false;
-  std::optional<Clock::time_point> first_output_;
-  Clock::time_point last_output_;
+  Ticket ticket_;
+  std::vector<int64_t> queued_tokens_;  // of each prompt, until its first output
 
   // One drain at a time uses these, on the loop or on a worker.
-  std::vector<Output> batch_;
+  std::vector<TimedOutput> batch_;
   std::vector<ChoiceState> choices_;
-  std::vector<Savings> savings_;  // of each choice, as far as the usage has them
+  std::vector<ChoiceRecord> records_;
   size_t num_open_choices_;
   bool is_cancelled_ = false;
   Usage usage_;

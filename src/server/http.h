@@ -2,6 +2,7 @@
 
 // An HTTP/1.1 server with server-sent events. One thread, the loop, serves every connection and never waits.
 
+#include <chrono>
 #include <functional>
 #include <memory>
 #include <string>
@@ -9,7 +10,14 @@
 #include <utility>
 #include <vector>
 
+#include "server/limits.h"
+#include "server/quota.h"
+
 namespace qwick {
+
+constexpr std::string_view kShuttingDownMessage = "the server is shutting down";
+constexpr std::string_view kTooManyBytesMessage =
+    "the server is busy: other requests' bodies and files fill its memory for them";
 
 using HttpHeaders = std::vector<std::pair<std::string, std::string>>;
 
@@ -18,6 +26,7 @@ struct HttpRequest {
   std::string path;     // without the query
   HttpHeaders headers;  // names in lower case
   std::string body;
+  Quota::Share held_bytes;  // the body's
 
   // Empty if there is none.
   std::string_view header(std::string_view name) const;
@@ -25,8 +34,9 @@ struct HttpRequest {
 
 struct HttpResponse {
   int status = 200;
-  std::string body;  // JSON
+  std::string body;
   HttpHeaders headers;
+  std::string_view type = "application/json";
 };
 
 // The way back to one request's client, for use on the loop. Answer with `send`, or with any number of
@@ -54,8 +64,8 @@ class HttpService {
   // Sees a request before its body is read, and either accepts it or answers it and returns false.
   virtual bool screen(const HttpRequest& request, HttpReply& reply) = 0;
   virtual void handle(HttpRequest request, std::shared_ptr<HttpReply> reply) = 0;
-  // The answer to what is not an acceptable HTTP request at all.
-  virtual HttpResponse refusal(int status, std::string_view message) const = 0;
+  // The answer to what is not an acceptable HTTP request, or cannot be read or served just now.
+  virtual HttpResponse refusal(int status, std::string_view message) = 0;
   // Called about once a second.
   virtual void tick() = 0;
   // The server is stopping: answer whatever is still open.
@@ -65,19 +75,33 @@ class HttpService {
 // Whether a server on this address or name is out of other machines' reach.
 bool is_loopback(const std::string& host);
 
+struct HttpLimits {
+  size_t num_connections = kMaxConnections;  // lowered to what the limit on descriptors leaves
+  int64_t held_bytes = kMaxHeldBytes;
+  std::chrono::seconds idle = kIdleTimeout;
+  std::chrono::seconds request = kRequestTimeout;
+  std::chrono::seconds stall = kStallTimeout;
+};
+
 class HttpServer {
  public:
   // Takes the port at once; 0 takes a free one. Clients that connect before `run` wait for it.
-  HttpServer(const std::string& host, int port);
+  HttpServer(const std::string& host, int port, const HttpLimits& limits = {});
   ~HttpServer();
 
   // Where a client on this machine reaches it, such as http://127.0.0.1:8000.
   std::string url() const;
 
-  // Makes SIGINT and SIGTERM call `stop`.
-  void stop_on_signals();
+  // Makes SIGINT call `stop`. SIGTERM drains first: it waits this long for the open requests to be answered,
+  // unless another signal comes.
+  void stop_on_signals(std::chrono::seconds drain_timeout);
   // Runs the loop on this thread until `stop`.
   void run(HttpService& service);
+
+  // These three are for the loop.
+  bool is_draining() const;
+  size_t num_connections() const;
+  int64_t held_bytes() const;
 
   // Any thread may call these four.
   void stop();

@@ -24,6 +24,7 @@ ReplyReader::ReplyReader(const Prompt& prompt, std::span<const std::string> stop
 
 std::vector<ReplyEvent> ReplyReader::read(const Output& output, Usage& usage) {
   std::vector<ReplyEvent> events;
+  const int num_recoveries = parser_.num_recoveries();
   const bool was_reasoning = parser_.is_reasoning();
   pass_on(parser_.push(output.text), events);
   if (output.token && (was_reasoning || parser_.is_reasoning())) ++usage.reasoning_tokens;
@@ -33,6 +34,7 @@ std::vector<ReplyEvent> ReplyReader::read(const Output& output, Usage& usage) {
     pass_on(parser_.finish(ending_ == Ending::kLength), events);
     add_content(stops_.flush(), events);
   }
+  usage.parser_recoveries += parser_.num_recoveries() - num_recoveries;
   if (stops_.match() != nullptr) {
     ending_ = Ending::kStopString;
     if (keeps_stop_string_) add_content(stop_string(), events);

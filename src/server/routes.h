@@ -2,6 +2,7 @@
 
 // What each POST route makes of its request. These run on workers, and throw for a bad request.
 
+#include <span>
 #include <string>
 
 #include "server/field.h"
@@ -18,8 +19,24 @@ inline ErrorShape error_shape_of(std::string_view path) {
 
 struct Post {
   Field body;
-  Conversation conversation;  // the body's, with its attachments opened; empty if the route reads none
+  Conversation
+      conversation;  // the body's, with its attachments opened; only an owner if the route reads none
 };
+
+// It has one of the last two functions.
+struct PostRoute {
+  std::string_view path;
+  Conversation (*read_conversation)(const Field&) = nullptr;
+  ApiJob (*prepare)(Post&&, const ServedModel&) = nullptr;
+  std::string (*answer)(Post&&, const ServedModel&) = nullptr;
+
+  // It leaves the attachments to be opened.
+  Post read(std::string_view body, std::string_view api_key = {}) const;
+};
+
+std::span<const PostRoute> post_routes();
+// Null if there is none.
+const PostRoute* find_post_route(std::string_view path);
 
 // For /tokenize, whose body may have a prompt instead.
 Conversation read_conversation_if_any(const Field& body);

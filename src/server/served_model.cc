@@ -40,7 +40,8 @@ Request ServedModel::make_request(const Prompt& prompt, std::optional<float> tem
   if (prompt.thinks)
     request.thinking = prompt.think_block == ThinkBlock::kOpen ? Thinking::kOpen : Thinking::kUnopened;
   request.thinking_budget = thinking_budget;
-  request.grammar = engine->read_grammar(prompt.grammar);
+  request.grammar = engine->read_grammar(prompt.grammar, prompt.owner);
+  request.owner = prompt.owner;
   return request;
 }
 

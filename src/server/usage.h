@@ -12,6 +12,7 @@ struct Usage {
   int64_t reasoning_tokens = 0;  // among the completion's
   int64_t accepted_drafts = 0;
   int64_t rejected_drafts = 0;
+  int64_t parser_recoveries = 0;
 };
 
 }  // namespace qwick

@@ -7,27 +7,27 @@ size_t TokenCache::Entry::bytes() const {
   return kOverhead + text.size() + tokens.size() * sizeof(TokenId);
 }
 
-bool TokenCache::append(std::string_view text, std::vector<TokenId>& tokens) {
+bool TokenCache::append(std::string_view text, std::vector<TokenId>& tokens, CacheOwner owner) {
   const std::lock_guard lock(mutex_);
-  const auto found = by_text_.find(text);
+  const auto found = by_text_.find({owner, text});
   if (found == by_text_.end()) return false;
   entries_.splice(entries_.begin(), entries_, found->second);
   tokens.insert(tokens.end(), found->second->tokens.begin(), found->second->tokens.end());
   return true;
 }
 
-void TokenCache::remember(std::string_view text, std::span<const TokenId> tokens) {
+void TokenCache::remember(std::string_view text, std::span<const TokenId> tokens, CacheOwner owner) {
   // One huge span must not push out every conversation.
   if (text.size() + tokens.size_bytes() > max_bytes_ / 8) return;
-  Entry entry{std::string(text), {tokens.begin(), tokens.end()}};
+  Entry entry{owner, std::string(text), {tokens.begin(), tokens.end()}};
   const std::lock_guard lock(mutex_);
-  if (by_text_.contains(text)) return;
+  if (by_text_.contains(entry.key())) return;
   bytes_ += entry.bytes();
   entries_.push_front(std::move(entry));
-  by_text_.emplace(entries_.front().text, entries_.begin());
+  by_text_.emplace(entries_.front().key(), entries_.begin());
   while (bytes_ > max_bytes_) {
     bytes_ -= entries_.back().bytes();
-    by_text_.erase(entries_.back().text);
+    by_text_.erase(entries_.back().key());
     entries_.pop_back();
   }
 }

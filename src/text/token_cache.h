@@ -8,6 +8,7 @@
 #include <unordered_map>
 #include <vector>
 
+#include "base/cache_owner.h"
 #include "base/numbers.h"
 
 namespace qwick {
@@ -19,16 +20,24 @@ class TokenCache {
   explicit TokenCache(size_t max_bytes) : max_bytes_(max_bytes) {}
 
   // Appends the tokens of `text`, and returns true, if they are known.
-  bool append(std::string_view text, std::vector<TokenId>& tokens);
-  void remember(std::string_view text, std::span<const TokenId> tokens);
+  bool append(std::string_view text, std::vector<TokenId>& tokens, CacheOwner owner = {});
+  void remember(std::string_view text, std::span<const TokenId> tokens, CacheOwner owner = {});
 
   size_t bytes() const;
 
  private:
+  using Key = std::pair<CacheOwner, std::string_view>;
+  struct KeyHash {
+    size_t operator()(const Key& key) const {
+      return std::hash<CacheOwner>()(key.first) ^ std::hash<std::string_view>()(key.second);
+    }
+  };
   struct Entry {
+    CacheOwner owner;
     std::string text;
     std::vector<TokenId> tokens;
 
+    Key key() const { return {owner, text}; }
     size_t bytes() const;
   };
 
@@ -36,7 +45,7 @@ class TokenCache {
   mutable std::mutex mutex_;
   size_t bytes_ = 0;
   std::list<Entry> entries_;  // the last used comes first
-  std::unordered_map<std::string_view, std::list<Entry>::iterator> by_text_;
+  std::unordered_map<Key, std::list<Entry>::iterator, KeyHash> by_text_;
 };
 
 }  // namespace qwick

@@ -110,7 +110,7 @@ struct Tokenizer::Tables {
 
   bool defines(TokenId token) const { return token >= 0 && token < encoder.size(); }
 
-  void encode(std::string_view text, const MarkedText& marks, TokenCache* cache,
+  void encode(std::string_view text, const MarkedText& marks, TokenCache* cache, CacheOwner owner,
               std::vector<TokenId>& tokens) const {
     if (text.size() > kMaxTextBytes) throw InvalidRequest("the text is over {} MiB", kMaxTextBytes >> 20);
     if (const size_t offset = find_invalid_utf8(text); offset != std::string_view::npos) {
@@ -121,13 +121,13 @@ struct Tokenizer::Tables {
       return !encoder.is_special(token) || !marks.has_mark(begin, end);
     };
     raw_tokens.split(text, tokens, is_allowed, [&](std::string_view raw) {
-      if (raw.empty() || (cache != nullptr && cache->append(raw, tokens))) return;
+      if (raw.empty() || (cache != nullptr && cache->append(raw, tokens, owner))) return;
       const size_t first = tokens.size();
       const std::string composed = uses_nfc ? to_nfc(raw) : std::string();
       normalized_tokens.split(
           uses_nfc ? composed : raw, tokens, [](TokenId, size_t, size_t) { return true; },
           [&](std::string_view plain) { pieces.encode(plain, tokens); });
-      if (cache != nullptr) cache->remember(raw, std::span(tokens).subspan(first));
+      if (cache != nullptr) cache->remember(raw, std::span(tokens).subspan(first), owner);
     });
   }
 
@@ -156,14 +156,14 @@ Tokenizer Tokenizer::load(const std::filesystem::path& model) {
 std::vector<TokenId> Tokenizer::encode(std::string_view text, bool add_special_tokens) const {
   std::vector<TokenId> tokens;
   if (add_special_tokens) tokens = tables_->prefix;
-  tables_->encode(text, MarkedText(), nullptr, tokens);
+  tables_->encode(text, MarkedText(), nullptr, {}, tokens);
   if (add_special_tokens) tokens.insert(tokens.end(), tables_->suffix.begin(), tables_->suffix.end());
   return tokens;
 }
 
-std::vector<TokenId> Tokenizer::encode(const MarkedText& text, TokenCache* cache) const {
+std::vector<TokenId> Tokenizer::encode(const MarkedText& text, TokenCache* cache, CacheOwner owner) const {
   std::vector<TokenId> tokens;
-  tables_->encode(text.str(), text, cache, tokens);
+  tables_->encode(text.str(), text, cache, owner, tokens);
   return tokens;
 }
 

@@ -9,6 +9,7 @@
 #include <string_view>
 #include <vector>
 
+#include "base/cache_owner.h"
 #include "base/numbers.h"
 #include "text/marked_text.h"
 #include "text/tokenizer_spec.h"
@@ -32,7 +33,8 @@ class Tokenizer {
 
   // For rendered chats: the spelling of a special token stays ordinary text where a request wrote it. A
   // `cache` keeps the tokens of the spans between added tokens.
-  std::vector<TokenId> encode(const MarkedText& text, TokenCache* cache = nullptr) const;
+  std::vector<TokenId> encode(const MarkedText& text, TokenCache* cache = nullptr,
+                              CacheOwner owner = {}) const;
 
   // Always valid UTF-8. Use a Detokenizer for tokens that arrive one at a time.
   std::string decode(std::span<const TokenId> tokens, bool skip_special_tokens = false) const;

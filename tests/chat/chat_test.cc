@@ -256,6 +256,7 @@ TEST(TokenCache, KeepsWhatWasUsedLast) {
   EXPECT_EQ(tokens, std::vector(100, 7));
   EXPECT_FALSE(cache.append("0", tokens));
   EXPECT_TRUE(cache.append("99", tokens));
+  EXPECT_FALSE(cache.append("99", tokens, CacheOwner{1}));
 }
 
 }  // namespace

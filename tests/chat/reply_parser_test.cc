@@ -152,6 +152,26 @@ TEST(ReplyParser, ReturnsHopelessMarkupAsContent) {
   expect(with_tool(), "<tool_call>\n" + xml("1"), {.content = "<tool_call>", .calls = {call("1")}});
 }
 
+TEST(ReplyParser, CountsItsRecoveries) {
+  const ReplyRules rules = rules_for({R"({"function": {"name": "f"}})"}, CallFormat::kXml);
+  const std::string bare = "<function=f>\n</function>\n";
+  const std::string call = "<tool_call>\n" + bare + "</tool_call>";
+  const std::pair<std::string, int> cases[] = {
+      {call + call, 0},
+      {"<think>" + call + " No.</think>a", 0},
+      {"<function=other> is text", 0},
+      {"<think>" + call, 1},
+      {bare + "a", 1},
+      {"<tool_call>\n" + bare, 1},
+      {"<tool_call>\nnonsense" + call + "<tool_call>\n<function=f>", 2}};
+  for (const auto& [text, count] : cases) {
+    ReplyParser parser(kUnopened, rules);
+    for (const std::string_view byte : cut_into_bytes(text)) parser.push(byte);
+    parser.finish();
+    EXPECT_EQ(parser.num_recoveries(), count) << text;
+  }
+}
+
 TEST(ReplyParser, LeavesMarkupInCodeAlone) {
   for (const std::string& text :
        {std::string("Use `<tool_call><function=f></function>`."),

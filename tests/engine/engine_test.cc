@@ -294,6 +294,11 @@ TEST_P(EngineTest, ADecodeThatBlocksDelaysNobodyAndIsStoppedByCancellingOrShutti
   const Transcript other = submit(*engine, kPadToken, 5, nullptr, {grey_picture(0, 1, 1, 2)}).get();
   EXPECT_EQ(other.finish, Finish::kLength);
   EXPECT_EQ(other.savings.encoded_media, 1);
+  // So a watchdog does not take the wait for a hang.
+  for (int i = 0; i < 60'000 && engine->load().has_work; ++i)
+    std::this_thread::sleep_for(std::chrono::milliseconds(1));
+  EXPECT_FALSE(engine->load().has_work);
+  EXPECT_EQ(engine->load().num_running, 2);
   engine->cancel(ids[0]);
   stopped[0].get_future().wait();
   EXPECT_EQ(blocked[0].get().finish, Finish::kCancelled);

@@ -392,6 +392,7 @@ TEST_F(Tiny, TheCacheKeepsTheLastUsedWithinItsBytes) {
     EXPECT_EQ(compiler.read(numbered(100)), used);
     EXPECT_LE(compiler.cached_bytes(), limit);
   }
+  EXPECT_NE(compiler.read(numbered(100), CacheOwner{1}), used);
   EXPECT_NE(compiler.read(numbered(101)), unused);
 }
 

@@ -69,6 +69,7 @@ bool add_pictures(Dice& dice, std::span<const MediaSpan> past, Request& request)
 Request random_request(Dice& dice, const std::vector<TokenId>& past, int max_length) {
   Request request = dice.request_after(past, max_length);
   request.seed = dice.between(0, 1000);
+  request.owner = CacheOwner{request.seed < 200 ? 1U : 0U};
   request.ignore_eos = !dice.one_in(4);
   if (dice.one_in(30)) request.prompt[request.prompt.size() / 2] = HashState::kPoison;
   if (!dice.one_in(8)) request.max_tokens = dice.between(0, dice.one_in(3) ? 3 : 150);

@@ -1,17 +1,15 @@
-"""HTTP itself: framing, limits, hang-ups, slow readers, who may connect, and stopping."""
+"""HTTP itself: framing, limits, hang-ups, slow readers, and who may connect."""
 
-import contextlib
 import http.client
 import json
 import re
-import signal
 import socket
 import struct
 
 import openai
 import pytest
 from support import program
-from support.server import CHAT, COMPLETIONS, Server, raw_post, read_to_end, user
+from support.server import CHAT, COMPLETIONS, Server, raw_post, read_to_end, read_until, user
 
 ENDLESS = {"prompt": [5], "max_tokens": 32000, "ignore_eos": True}
 SHORT = {"prompt": [5], "max_tokens": 2, "ignore_eos": True}
@@ -22,15 +20,6 @@ def one_slot():
     """Work that is not given up blocks the next request here."""
     with Server("tiny", "--max-num-seqs", 1) as running:
         yield running
-
-
-def read_until(connection, mark):
-    data = b""
-    while mark not in data:
-        piece = connection.recv(4096)
-        assert piece, data
-        data += piece
-    return data
 
 
 def test_one_connection_serves_whole_replies_streams_and_errors(server):
@@ -204,35 +193,25 @@ def test_allowed_hosts_and_origins():
         assert opened.request("OPTIONS", CHAT, None, {"Origin": "http://c.test"})[0].status == 403
 
 
-@pytest.mark.parametrize(("flags", "variables"), [(["--api-key", "k3y"], {}), ([], {"QWICK_API_KEY": "k3y"})])
-def test_a_key_guards_all_but_health(flags, variables):
+@pytest.mark.parametrize(
+    ("flags", "variables"), [(["--api-key", "k3y"], {}), ([], {"QWICK_API_KEY": "k3y\r"})]
+)
+def test_a_key_guards_all_but_the_probes_and_preflights(flags, variables):
     with Server(*flags, "tiny", "--max-model-len", 64, **variables) as guarded:
         assert [model.id for model in guarded.client("k3y").models.list()] == ["tiny"]
         for wrong in ("k3", "k3y0", "tiny"):
             with pytest.raises(openai.AuthenticationError):
                 guarded.client(wrong).models.list()
         for path in (CHAT, COMPLETIONS, "/tokenize", "/detokenize", "/unknown"):
-            guarded.post(path, {}, 401)
+            assert "--api-key" in guarded.post(path, {}, 401)["error"]["message"]
+        assert [guarded.request("GET", path)[0].status for path in ("/", "/metrics")] == [401, 401]
+        assert guarded.request("OPTIONS", CHAT)[0].status == 204
+        assert guarded.request("GET", "/ready")[0].status == 200
         assert (
             guarded.request("GET", "/v1/models", None, {"x-api-key": "k3y", "Host": "proxy"})[0].status == 200
         )
         assert guarded.request("GET", "/health")[0].status == 200
         assert "k3y" not in guarded.log
-
-
-@pytest.mark.filterwarnings("ignore:deprecated")
-@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
-def test_a_signal_ends_open_streams_with_an_error(number):
-    with Server("tiny", "--max-num-seqs", 2) as stopping, stopping.connect() as idle:
-        stream = stopping.client().completions.create(
-            model="tiny", prompt=[5], max_tokens=32000, stream=True, extra_body={"ignore_eos": True}
-        )
-        next(stream)
-        stopping.process.send_signal(number)
-        with pytest.raises(openai.APIError, match="shutting down"):
-            list(stream)
-        assert read_to_end(idle) == b""
-        assert stopping.wait() == 0
 
 
 def test_weights_that_give_nan_are_an_error_and_not_text(tmp_path):
@@ -248,12 +227,4 @@ def test_weights_that_give_nan_are_an_error_and_not_text(tmp_path):
         assert damaged.post(COMPLETIONS, {"prompt": [0]}, 500)["error"]["type"] == "server_error"
         assert [list(chunk) for chunk in damaged.stream(COMPLETIONS, {"prompt": [0]})] == [["error"]]
         assert damaged.request("GET", "/health")[0].status == 200
-
-
-def test_hundreds_of_streams_are_held_at_once(server):
-    request = raw_post(COMPLETIONS, SHORT | {"stream": True}, "1.0")
-    with contextlib.ExitStack() as stack:
-        connections = [stack.enter_context(server.connect()) for _ in range(500)]
-        for connection in connections:
-            connection.sendall(request)
-        assert [read_to_end(connection).count(b"data: ") for connection in connections] == [3] * 500
+        damaged.wait_for_metrics({"vllm:corrupted_requests_total": 2, "vllm:prefix_cache_hits_total": 0})

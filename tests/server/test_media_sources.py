@@ -2,6 +2,7 @@
 
 import contextlib
 import http.server
+import signal
 import threading
 
 import pytest
@@ -125,6 +126,15 @@ def test_a_picture_outlives_its_link(allowing, host):
     assert (second.content, host.num_connections) == ("It was red.", 1)
 
 
+def test_a_picture_that_outlives_its_link_is_not_shown_to_others(allowing, host):
+    messages = [say(image_part(f"{host.url}/a.png"), DESCRIBE)]
+    allowing.prompt(messages, cache_salt="mine")
+    host.files.clear()
+    messages += [say("I see it.", role="assistant"), *user("Hi")]
+    assert "[image omitted: " in allowing.prompt(messages, cache_salt="yours")
+    assert "<|image_pad|>" in allowing.prompt(messages, cache_salt="mine")
+
+
 def test_screenshots_may_share_one_name(allowing, folder):
     path = folder / "screen.png"
     messages = user("Call screenshot.")
@@ -173,5 +183,6 @@ def test_a_download_does_not_delay_the_servers_end(host):
     with Server("tiny", *SMALL, "--allowed-media-domains", "127.0.0.1") as server, server.connect() as client:
         client.sendall(raw_post(CHAT, {"messages": [say(image_part(f"{host.url}/silent"))]}))
         assert host.came.acquire(timeout=TIMEOUT)
-        server.process.terminate()
+        server.process.send_signal(signal.SIGINT)
         assert server.process.wait(5) == 0
+        assert client.recv(100).startswith(b"HTTP/1.1 503")

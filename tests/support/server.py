@@ -2,10 +2,13 @@
 
 import http.client
 import json
+import os
 import re
 import socket
 import subprocess
 import threading
+import time
+from collections.abc import Callable
 from typing import Any
 from urllib.parse import urlsplit
 
@@ -22,6 +25,15 @@ def user(text: str) -> list[dict[str, str]]:
     return [{"role": "user", "content": text}]
 
 
+def wait_until(find: Callable[[], Any]) -> Any:
+    """The first result that is true."""
+    deadline = time.monotonic() + TIMEOUT
+    while not (found := find()):
+        assert time.monotonic() < deadline, "it never came about"
+        time.sleep(0.01)
+    return found
+
+
 class Server:
     """Serves on a free loopback port. Use it in a `with` block, which also checks that it stops cleanly."""
 
@@ -33,6 +45,7 @@ class Server:
             stderr=subprocess.STDOUT,
             encoding="utf-8",
         )
+        self.headers: dict[str, str] = {}  # for requests that name none, such as a key
         self.log = ""
         self._has_ended = False
         self._changed = threading.Condition()
@@ -79,6 +92,11 @@ class Server:
         assert found, f"the log never matched {pattern!r}:\n{self.log[start:][-2000:]}"
         return found
 
+    def take_log(self) -> str:
+        with self._changed:
+            taken, self.log = self.log, ""
+        return taken
+
     def client(self, api_key: str = "unused") -> Any:
         import openai
 
@@ -106,6 +124,31 @@ class Server:
         with open(f"/proc/{self.process.pid}/status") as status:
             return next(int(line.split()[1]) << 10 for line in status if line.startswith(kind))
 
+    def num_descriptors(self) -> int:
+        """But for the connections that `request` has just closed, which the server may not have seen yet."""
+        counts = []
+        for _ in range(3):
+            counts.append(len(os.listdir(f"/proc/{self.process.pid}/fd")))
+            time.sleep(0.05)
+        return min(counts)
+
+    def metrics(self) -> dict[str, float]:
+        """By name, and by the labels that follow the model's, as in 'vllm:x{reason="y"}'."""
+        response, data = self.request("GET", "/metrics")
+        assert response.status == 200, data
+        samples = re.findall(
+            r'(?m)^([\w:]+)\{engine="0",model_name="(?:[^"\\]|\\.)*",?(.*)\} (\S+)$', data.decode()
+        )
+        return {name + (f"{{{labels}}}" if labels else ""): float(value) for name, labels, value in samples}
+
+    def wait_for_metrics(self, values: dict[str, float]) -> dict[str, float]:
+        """Returns all metrics, once those have these values."""
+        return wait_until(lambda: (found := self.metrics()).items() >= values.items() and found)
+
+    def wait_until_idle(self) -> dict[str, float]:
+        gauges = ("vllm:num_requests_running", "vllm:num_requests_waiting", "vllm:kv_cache_usage_perc")
+        return self.wait_for_metrics(dict.fromkeys((*gauges, "qwick:queued_tokens", "qwick:held_bytes"), 0))
+
     def connect(self) -> socket.socket:
         return socket.create_connection(("127.0.0.1", self.port), TIMEOUT)
 
@@ -114,7 +157,7 @@ class Server:
         data = body if body is None or isinstance(body, bytes) else json.dumps(body).encode()
         connection = http.client.HTTPConnection("127.0.0.1", self.port, timeout=TIMEOUT)
         try:
-            connection.request(method, path, data, headers or {})
+            connection.request(method, path, data, headers or self.headers)
             response = connection.getresponse()
             return response, response.read()
         finally:
@@ -160,6 +203,15 @@ def raw_post(path: str, body: Any, version: str = "1.1") -> bytes:
         f"POST {path} HTTP/{version}\r\nHost: localhost\r\nContent-Length: {len(data)}\r\n\r\n".encode()
         + data
     )
+
+
+def read_until(connection: socket.socket, mark: bytes) -> bytes:
+    data = b""
+    while mark not in data:
+        piece = connection.recv(4096)
+        assert piece, data
+        data += piece
+    return data
 
 
 def read_to_end(connection: socket.socket) -> bytes:
