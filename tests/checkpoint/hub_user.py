@@ -18,11 +18,14 @@ class User:
         self.cache = home / ".cache/huggingface/hub"
         self.blobs = self.cache / "models--owner--model/blobs"
         self.environment = {"HOME": str(home), "HF_ENDPOINT": hub.url() + "/"}
+        self.prepare = None  # runs in the probe's process, before the probe does
 
     def start(self, *arguments, **variables):
         command = [PROBE, "find", *(arguments or [REPOSITORY])]
         pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
-        return subprocess.Popen(command, env=self.environment | variables, cwd=self.home, **pipes)
+        return subprocess.Popen(
+            command, env=self.environment | variables, cwd=self.home, preexec_fn=self.prepare, **pipes
+        )
 
     def finish(self, process, status=0):
         out, errors = process.communicate(timeout=60)

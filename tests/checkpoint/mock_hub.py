@@ -93,17 +93,17 @@ class Server(ThreadingHTTPServer):
 
 
 class MockHub:
-    def __init__(self, certificate=None):
+    def __init__(self, certificate=None, store_host="127.0.0.1"):
         self.commits, self.refs, self.requests = {}, {}, []
         self.faults = defaultdict(list)  # for each file, what befalls its next downloads
         self.headers = {}  # for each file, those to replace
         self.status = self.token = self.listing = None
         self.redirects = self.has_ranges = True
         self.scheme = "https" if certificate else "http"
-        self.main, self.store = self.start(certificate), self.start(certificate)
+        self.main, self.store = self.start(certificate, "127.0.0.1"), self.start(certificate, store_host)
 
-    def start(self, certificate):
-        server = Server(("127.0.0.1", 0), Handler)
+    def start(self, certificate, host):
+        server = Server((host, 0), Handler)
         server.hub = self
         if certificate:
             context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
@@ -118,7 +118,7 @@ class MockHub:
             server.server_close()
 
     def url(self, server=None):
-        return f"{self.scheme}://127.0.0.1:{(server or self.main).server_port}"
+        return "{}://{}:{}".format(self.scheme, *(server or self.main).server_address)
 
     def publish(self, files, revision="main"):
         commit = hashlib.sha1(b"%d" % len(self.commits)).hexdigest()

@@ -4,7 +4,9 @@ import fcntl
 import json
 import os
 import random
+import resource
 import shutil
+import signal
 import subprocess
 import sys
 from pathlib import Path
@@ -223,6 +225,29 @@ def test_too_little_disk_is_found_before_the_download(hub, user):
     assert hub.downloads().isdisjoint(SHARDS)
 
 
+@pytest.mark.parametrize("is_killed", [False, True], ids=["disk full", "killed"])
+def test_a_download_that_ends_inside_a_write_leaves_only_whole_files(hub, user, is_killed):
+    old = user.find()
+    changed = NEEDED | {shard: NEEDED[shard][::-1] for shard in SHARDS[:3]}
+    commit = hub.publish(changed)
+
+    def limit_files():
+        resource.setrlimit(resource.RLIMIT_FSIZE, (50_000, 50_000))
+        resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+        signal.signal(signal.SIGXFSZ, signal.SIG_DFL if is_killed else signal.SIG_IGN)
+
+    user.prepare = limit_files
+    message = user.finish(user.start(), -signal.SIGXFSZ if is_killed else ERROR)
+    assert is_killed or "cannot write" in message
+    user.prepare = None
+    assert contents(old.with_name(commit)).items() < changed.items()
+    assert contents(user.find(HF_HUB_OFFLINE="1")) == NEEDED
+    assert "no whole copy" in user.fail(UNAVAILABLE, f"{REPOSITORY}@{commit}", HF_HUB_OFFLINE="1")
+    assert huggingface_hub.scan_cache_dir(user.cache).warnings == []
+    assert contents(user.find()) == changed
+    assert any("bytes=50000-" in ranges(hub, shard) for shard in SHARDS)
+
+
 @pytest.mark.parametrize(
     ("changes", "status", "message"),
     [
@@ -290,6 +315,19 @@ def test_the_token_goes_to_the_hub_alone(hub, user, place):
         ("hub", "Bearer hf_test"),
         ("store", None),
     }
+
+
+def test_the_token_does_not_follow_a_redirect_to_another_host(tmp_path):
+    hub = MockHub(store_host="127.0.0.2")
+    try:
+        hub.publish(NEEDED)
+        assert contents(User(tmp_path, hub).find(HF_TOKEN="hf_test")) == NEEDED
+        assert {(each.server, each.token) for each in hub.requests} == {
+            ("hub", "Bearer hf_test"),
+            ("store", None),
+        }
+    finally:
+        hub.stop()
 
 
 def test_a_certificate_is_trusted_only_through_ssl_cert_file(tmp_path):
