@@ -194,13 +194,14 @@ def requests():
             "minItems": 1,
         },
     }
+    strict = {"type": "function", "function": {"name": "read", "strict": True, "parameters": schema}}
     sampling = {"temperature": 0.5, "top_k": 5, "seed": 1, "stop": ["z"], "logit_bias": {"5": 1}}
     picture = {"type": "image_url", "image_url": {"url": "data:image/png;base64,AAAA"}}
     seen = [{"role": "user", "content": [picture]}, {"role": "assistant", "content": "a"}, MESSAGES[1]]
     for stream in (False, True):
         for fields in (
             {"tools": [TOOL], "tool_choice": "auto", "thinking": {"type": "enabled", "budget_tokens": 9}},
-            {"tools": [function_tool("read", True, path=schema)], "tool_choice": "required"},
+            {"tools": [strict], "tool_choice": "required"},
             {"response_format": {"type": "json_schema", "json_schema": {"schema": schema, "strict": True}}},
             {"messages": seen, "chat_template_kwargs": {"enable_thinking": False}},
         ):
