@@ -28,6 +28,9 @@ target_link_libraries(media_bench PRIVATE qwick_media CLI11::CLI11)
 add_executable(scheduler_bench scheduler_bench.cc)
 target_link_libraries(scheduler_bench PRIVATE qwick_engine)
 
+add_executable(steering_bench steering_bench.cc)
+target_link_libraries(steering_bench PRIVATE qwick_model)
+
 add_executable(pause_bench pause_bench.cc)
 target_compile_options(pause_bench PRIVATE -O1)
 target_link_libraries(pause_bench PRIVATE qwick_engine CLI11::CLI11)

@@ -14,6 +14,7 @@
 #include "backend/device.h"
 #include "base/error.h"
 #include "checkpoint/checkpoint.h"
+#include "checkpoint/model_slice.h"
 #include "model/decoder.h"
 
 namespace qwick {
@@ -30,6 +31,8 @@ struct Options {
   bool keeps_mtp = false;
   bool copies_drafts = false;
   KvFormat kv_format = KvFormat::kBf16;
+  int num_ranks = 1;
+  bool keeps_experts_whole = false;
   int max_rows = 0;
   int num_token_kinds = 0;
   int num_steps = 32;
@@ -57,9 +60,9 @@ struct Workload {
   double chosen_share = 0;                    // of the routed experts, by one token
   WeightFormat format = WeightFormat::kBf16;  // integer or FP8, if any matrix is
 
-  explicit Workload(const Checkpoint& checkpoint) {
-    const ModelTensors& tensors = checkpoint.tensors();
-    const FeedForwardShape& shape = checkpoint.config().feed_forward;
+  explicit Workload(const ModelSlice& model) {
+    const ModelTensors& tensors = model.tensors;
+    const FeedForwardShape& shape = model.config.feed_forward;
     if (shape.num_experts > 0) chosen_share = static_cast<double>(shape.num_chosen) / shape.num_experts;
     common_bytes = static_cast<double>(tensors.head_or_embedding().bytes());
     for (const LayerTensors& layer : tensors.layers) {
@@ -95,15 +98,14 @@ struct Workload {
 // Drives sequences of random tokens through a decoder, with as many steps in flight as the back end takes.
 class Driver {
  public:
-  Driver(Backend& backend, const Checkpoint& checkpoint, const StepLimits& limits, int num_pages,
+  Driver(Backend& backend, const ModelSlice& model, const StepLimits& limits, int num_pages,
          const Options& options)
       : backend_(backend),
-        decoder_(backend, checkpoint.config(), checkpoint.tensors(), limits, num_pages),
+        decoder_(backend, model.config, model.tensors, limits, num_pages),
         max_rows_(limits.max_rows),
         max_in_flight_(backend.traits().max_steps_in_flight),
-        vocab_size_(options.num_token_kinds > 0
-                        ? std::min(options.num_token_kinds, checkpoint.config().vocab_size)
-                        : checkpoint.config().vocab_size),
+        vocab_size_(options.num_token_kinds > 0 ? std::min(options.num_token_kinds, model.config.vocab_size)
+                                                : model.config.vocab_size),
         is_skewed_(options.num_token_kinds > 0),
         sampling_(options.sampling),
         copies_drafts_(options.copies_drafts) {}
@@ -225,7 +227,9 @@ void run(const Options& options) {
   const Checkpoint checkpoint(options.folder,
                               is_regular_file(options.folder) ? LoadFormat::kSafetensors : LoadFormat::kDummy,
                               {.quantization = options.quantization});
-  const Workload workload(checkpoint);
+  const ModelSlice model = slice_model(checkpoint.config(), checkpoint.tensors(), {0, options.num_ranks},
+                                       options.keeps_experts_whole);
+  const Workload workload(model);
   const std::unique_ptr<Backend> backend = open_backend(options.device);
   const DeviceRates rates = backend->measure_rates();
   const double peak = rates.operations_per_second(workload.format);
@@ -245,16 +249,15 @@ void run(const Options& options) {
                           .max_length = std::max(decode_length, max_prompt),
                           .kv_format = options.kv_format,
                           .has_mtp_layer = options.keeps_mtp || (max_drafts > 0 && !options.copies_drafts)};
-  if (limits.has_mtp_layer && !checkpoint.tensors().mtp) {
+  if (limits.has_mtp_layer && !model.tensors.mtp) {
     throw Error("this model has no MTP layer; --copy-drafts needs none");
   }
   const int num_pages =
       std::max(max_batch * ceil_div(decode_length, kPageTokens), ceil_div(max_prompt, kPageTokens));
-  const DecoderFootprint footprint =
-      decoder_footprint(*backend, checkpoint.config(), checkpoint.tensors(), limits);
+  const DecoderFootprint footprint = decoder_footprint(*backend, model.config, model.tensors, limits);
   std::optional<Driver> driver;
   const double load_seconds =
-      median_seconds(1, [&] { driver.emplace(*backend, checkpoint, limits, num_pages, options); });
+      median_seconds(1, [&] { driver.emplace(*backend, model, limits, num_pages, options); });
   fmt::print("load: {:.2f} GB in {:.1f} s\n", static_cast<double>(footprint.weight_bytes) / 1e9,
              load_seconds);
 
@@ -308,12 +311,14 @@ void add_options(CLI::App& app, Options& options) {
   app.add_flag("--mtp", options.keeps_mtp, "Keep the MTP layer's cache current even with no drafts");
   app.add_flag("--copy-drafts", options.copies_drafts,
                "Take drafts from the host, and time only their check");
+  app.add_flag("--enable-expert-parallel", options.keeps_experts_whole, "The slice has whole experts");
   app.option_defaults()->always_capture_default();
   const auto add_count = [&](const char* name, auto& value, const char* help) {
     app.add_option(name, value, help)->check(CLI::Range(1, 1 << 20));
   };
   add_count("--top-k", options.sampling.top_k, "No limit by default");
   add_count("--threads", options.device.num_threads, "The CPU's; all by default");
+  add_count("--slice-of", options.num_ranks, "Time rank 0's slice for so many ranks, with no collectives");
   add_count("--prompt", options.prompts, "Prompt lengths to time");
   add_count("--batch", options.batches, "Numbers of sequences to decode at once");
   add_count("--context", options.contexts, "Lengths from which to decode");

@@ -66,9 +66,10 @@ def clang_tidy(build: Path) -> Commands:
     database = build / "lint"
     database.mkdir(exist_ok=True)
     (database / "compile_commands.json").write_text(json.dumps(list(compile_commands(build).values())))
-    uncompiled_cuda = set(files("src/backend/cuda/", "bench/kernel_trace.cc")) - set(compile_commands(build))
+    optional = files("src/backend/cuda/", "src/backend/mpi/", "bench/kernel_trace.cc")
+    uncompiled = set(optional) - set(compile_commands(build))
     # The largest first, so that no core waits for one at the end.
-    sources = sorted(set(files("*.cc")) - uncompiled_cuda, key=os.path.getsize, reverse=True)
+    sources = sorted(set(files("*.cc")) - uncompiled, key=os.path.getsize, reverse=True)
     return [["clang-tidy", "--quiet", "-p", str(database), source] for source in sources]
 
 

@@ -1,6 +1,7 @@
-qwick_library(backend qwick_checkpoint ${CMAKE_DL_LIBS})
+qwick_library(backend qwick_checkpoint)
 add_subdirectory(cpu)
 target_link_libraries(qwick_backend PRIVATE qwick_cpu)
+add_subdirectory(mpi)
 if(QWICK_CUDA)
   add_subdirectory(cuda)
 endif()

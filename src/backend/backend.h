@@ -95,6 +95,8 @@ struct BackendTraits {
   bool has_own_memory = false;         // transfers to and from the host are possible
   bool grows_on_demand = false;        // caches take memory only as they are used
   bool reads_mapped_weights = false;   // it honours StoredRows::stays_mapped
+  std::string card_id;                 // the same for ranks that cannot work together; empty for a CPU
+  int num_cards = 0;                   // that this process can see
 };
 
 struct DeviceMemory {
@@ -115,6 +117,7 @@ struct DeviceRates {
   }
 };
 
+class Ranks;
 class VisionBackend;
 struct VisionShape;
 
@@ -126,6 +129,13 @@ class Backend {
   virtual BackendTraits traits() const = 0;
   virtual DeviceMemory memory() const = 0;
   virtual DeviceRates measure_rates() = 0;
+
+  // All ranks call this at once, before `configure`. From then on `memory` gives what the poorest of them
+  // had, and only rank 0 draws tokens: `end_step` brings the others' slots in line, and their results mean
+  // nothing.
+  virtual void join(Ranks& /*ranks*/) { throw std::logic_error("this device cannot work with others"); }
+  // Null unless it has joined any.
+  virtual Ranks* ranks() const { return nullptr; }
 
   // What `configure` will take, and what one layer's DeltaCache takes for each slot.
   virtual size_t scratch_bytes(const ModelConfig& config, const StepLimits& limits) const = 0;
@@ -176,7 +186,8 @@ class Backend {
   // Returns a faster way to call `operations` inside any later step. They must always be the same calls.
   virtual std::function<void()> record(std::function<void()> operations) { return operations; }
 
-  // residual = table[token], or the row's own embedding. A step's first operation.
+  // residual = table[token], or the row's own embedding, times the config's residual_scale. A step's first
+  // operation.
   virtual void embed(const Matrix& table, Activations& residual) = 0;
 
   // out = weights * norm(residual) + bias. `bias` may be null. `out` has either precision.
@@ -217,6 +228,14 @@ class Backend {
   // logits[i] = head * norm(residual[logit_rows[i].row]).
   virtual void project_logits(const Activations& residual, const Norm& norm, const Matrix& head,
                               Activations& logits) = 0;
+
+  // These two are for a rank's slice of a model. Without `join` they do no more than this rank's own part of
+  // the work, which is good only for timing it.
+  // residual = the mean of all ranks' residuals.
+  virtual void average(Activations& /*residual*/) {}
+  // Gives rank 0 the logits of which each rank has those of Rank::tokens. Every `own` is as wide as the
+  // widest.
+  virtual void gather_logits(const Activations& /*own*/, Activations& /*logits*/) {}
 
   // pairs = [norms.embedding(table[token]) | norms.hidden(previous)], and out = 0. `previous` is norms.final
   // of the residual row before; for a sequence's first row, the cache's entry one position back; at position

@@ -1,14 +1,12 @@
 #include "backend/device.h"
 
-#include <dlfcn.h>
-
 #include <cstdlib>
 #include <filesystem>
 #include <fstream>
 #include <string_view>
 
 #include "backend/cpu/instruction_sets.h"
-#include "base/error.h"
+#include "base/module.h"
 
 namespace qwick {
 namespace {
@@ -34,24 +32,6 @@ bool has_driverless_card() {
   return false;
 }
 
-std::unique_ptr<Backend> open_cuda_backend() {
-  const fs::path module = fs::read_symlink("/proc/self/exe").parent_path() / "libqwick_cuda.so";
-  if (!fs::exists(module)) {
-    throw Error(
-        "this build has no CUDA back end ({} is missing). Install the CUDA toolkit 13 and build again with "
-        "./run build, or pass --device cpu",
-        module.string());
-  }
-  // Never closed: the back end's code must outlive every object that it made.
-  void* library = dlopen(module.c_str(), RTLD_NOW | RTLD_LOCAL);
-  void* entry = library != nullptr ? dlsym(library, "qwick_open_cuda_backend") : nullptr;
-  if (entry == nullptr) {
-    throw Error("cannot load the CUDA back end: {}. Install the CUDA 13 libraries, or pass --device cpu",
-                dlerror());
-  }
-  return std::unique_ptr<Backend>(reinterpret_cast<Backend* (*)()>(entry)());
-}
-
 }  // namespace
 
 std::vector<std::string> cpu_instruction_sets() { return cpu::instruction_sets(); }
@@ -66,7 +46,7 @@ bool has_nvidia_gpu() {
 
 std::unique_ptr<Backend> open_backend(const DeviceOptions& options) {
   if (options.device == Device::kCuda || (options.device == Device::kAuto && has_nvidia_gpu())) {
-    return open_cuda_backend();
+    return std::unique_ptr<Backend>(open_module<Backend*(int)>(kCudaModule)(options.card));
   }
   return cpu::open_backend(options.instruction_set, options.num_threads);
 }

@@ -14,6 +14,7 @@ struct DeviceOptions {
   Device device = Device::kAuto;
   int num_threads = 0;          // for the CPU; 0 for as many as this process may use
   std::string instruction_set;  // for the CPU: one of cpu_instruction_sets(), or empty for the fastest
+  int card = 0;                 // for the GPU: which of the visible ones, counting round and round
 };
 
 // Those that this CPU runs, the fastest first: of amx, avx512_bf16, avx512_vnni, avx2_vnni, avx2, neon_dot

@@ -9,6 +9,31 @@
 
 namespace qwick {
 
+struct Range {
+  int first = 0;
+  int count = 0;
+};
+
+constexpr int kRankCounts[] = {1, 2, 4, 8};
+
+// One of the processes that share a model.
+struct Rank {
+  int index = 0;
+  int count = 1;
+
+  constexpr bool leads() const { return index == 0; }
+  // Its share of `total` things, which are cut only between units. No share is larger than an earlier one.
+  constexpr Range share(int total, int unit = 1) const {
+    const int num_units = ceil_div(total, unit);
+    const int num_larger = num_units % count;
+    const int first = unit * (num_units / count * index + (index < num_larger ? index : num_larger));
+    const int size = unit * (num_units / count + (index < num_larger ? 1 : 0));
+    return {first, first + size <= total ? size : total - first};
+  }
+  // Those whose logits it computes, in whole blocks of an FP8 head.
+  constexpr Range tokens(int vocab_size) const { return share(vocab_size, 128); }
+};
+
 struct AttentionShape {
   int num_heads = 0;
   int num_kv_heads = 0;
@@ -60,6 +85,12 @@ struct FeedForwardShape {
   int width = 0;        // of the dense network, or of each expert, the shared one included
   int num_experts = 0;  // routed ones; 0 for a dense model
   int num_chosen = 0;
+  // Where ranks share out whole experts: the routed ones in this rank's matrices.
+  Range held{0, kMaxExperts};
+
+  constexpr bool holds_all() const { return held.count == kMaxExperts; }
+  constexpr bool holds(int expert) const { return expert >= held.first && expert < held.first + held.count; }
+  constexpr bool adds_shared_expert() const { return held.first == 0; }
 };
 
 enum class MixerKind { kAttention, kDelta };
@@ -77,6 +108,13 @@ struct ModelConfig {
   std::vector<float> rope_frequencies;  // [rotary_size / 2], radians a position
   float rope_scale = 1;                 // YaRN multiplies each cosine and sine by this
   std::vector<TokenId> end_tokens;      // those that config.json and generation_config.json name
+  Rank rank;                            // whose slice the shapes above describe
+
+  // Each rank holds the residual stream divided by their number, which a norm undoes exactly. A rank then
+  // adds its part of a layer's output as one rank would, and the ranks' average is the next stream, divided
+  // again.
+  float residual_scale() const { return 1.F / static_cast<float>(rank.count); }
+  float residual_epsilon() const { return norm_epsilon * residual_scale() * residual_scale(); }
 };
 
 }  // namespace qwick

@@ -6,42 +6,11 @@
 
 #include "base/progress_bar.h"
 #include "chat/generation_defaults.h"
-#include "checkpoint/find_model.h"
-#include "checkpoint/quantization.h"
 #include "cli/media_flags.h"
-#include "model/mapped_weights.h"
 #include "server/openai_request.h"
 
 namespace qwick {
 namespace {
-
-ModelNeeds needs_of(const ModelOptions& options, const Backend& backend) {
-  const ConfigOverrides& overrides = options.config_overrides;
-  const std::string quantization = lower_case(overrides.quantization);
-  const bool may_round = quantization == "w8a8" || quantization == "fp8";
-  return {.weights = options.load_format != LoadFormat::kDummy,
-          .tokenizer = !options.skips_tokenizer,
-          .tower = overrides.mmproj.empty() && !overrides.language_model_only,
-          .mtp = overrides.mtp.empty() &&
-                 options.engine.speculation.value_or(Speculation{}).method != DraftMethod::kOff,
-          // Rounding at most halves the weights.
-          .memory_bytes = backend.memory().total_bytes * (may_round ? 2 : 1),
-          .can_run_from_disk = !backend.traits().has_own_memory};
-}
-
-// Changes `name` if the default model has to give way.
-std::filesystem::path find_files(const ModelOptions& options, const Backend& backend, std::string& name) {
-  try {
-    return find_model(name, needs_of(options, backend));
-  } catch (const HubUnavailable& error) {
-    if (options.model) throw;
-    spdlog::warn("The default model is not available: {}", error.what());
-    spdlog::warn(
-        "Using the bundled tiny model instead. It is a test model that knows only a few kinds of question.");
-    name = kTinyModel;
-    return find_model(name);
-  }
-}
 
 Sampling read_checkpoint_sampling(const std::filesystem::path& folder) {
   const SamplingDefaults given = read_sampling_defaults(folder);
@@ -65,16 +34,12 @@ std::string why_tower_is_unwanted(const ModelOptions& options) {
 
 }  // namespace
 
-// The device comes first, so that a GPU that cannot be used is reported before a long download.
-LoadedModel::LoadedModel(const ModelOptions& options)
-    : backend_(open_backend(options.device)),
-      name_(options.model.value_or(std::string(kDefaultModel))),
-      checkpoint_(find_files(options, *backend_, name_), options.load_format, options.config_overrides) {
-  const ModelConfig& config = checkpoint_.config();
-  served_.raw_sampling = read_checkpoint_sampling(checkpoint_.path());
-  spdlog::info("Model: {} ({}{}), from {}", name_, config.model_type,
+LoadedModel::LoadedModel(const ModelOptions& options, Ranks* ranks) : share_(options, ranks) {
+  const ModelConfig& config = share_.slice().config;
+  served_.raw_sampling = read_checkpoint_sampling(checkpoint().path());
+  spdlog::info("Model: {} ({}{}), from {}", share_.name(), config.model_type,
                options.load_format == LoadFormat::kDummy ? ", random weights" : "",
-               checkpoint_.path().string());
+               checkpoint().path().string());
 
   const std::shared_future<Vocabulary> vocabulary = std::async(std::launch::async, [&] {
     return options.skips_tokenizer ? Vocabulary{.end_tokens = config.end_tokens} : load_vocabulary();
@@ -93,11 +58,10 @@ LoadedModel::LoadedModel(const ModelOptions& options)
   };
   EngineOptions engine_options = options.engine;
   engine_options.language_model_only = !why_tower_is_unwanted(options).empty();
-  engine_ =
-      std::make_unique<Engine>(*backend_, config, leave_mapped_if_short(*backend_, checkpoint_.tensors()),
-                               get_vocabulary, engine_options, on_progress, checkpoint_.vision());
+  engine_ = std::make_unique<Engine>(backend(), config, share_.slice().tensors, get_vocabulary,
+                                     engine_options, on_progress, checkpoint().vision());
 
-  served_.names = options.served_names.empty() ? std::vector{name_} : options.served_names;
+  served_.names = options.served_names.empty() ? std::vector{share_.name()} : options.served_names;
   served_.engine = engine_.get();
   served_.vocab_size = config.vocab_size;
   served_.tokenizer = tokenizer_ ? &*tokenizer_ : nullptr;
@@ -109,10 +73,10 @@ LoadedModel::LoadedModel(const ModelOptions& options)
 }
 
 void LoadedModel::choose_attachments(const ModelOptions& options) {
-  const VisionModel* vision = checkpoint_.vision();
+  const VisionModel* vision = checkpoint().vision();
   served_.attachments = can_see() ? make_opener(options.attachments, vision->config,
                                                 engine_->plan().max_picture_tokens, engine_->max_length())
-                                  : AttachmentOpener(vision == nullptr ? checkpoint_.why_no_vision()
+                                  : AttachmentOpener(vision == nullptr ? checkpoint().why_no_vision()
                                                                        : why_tower_is_unwanted(options));
 }
 
@@ -122,7 +86,7 @@ void LoadedModel::choose_sampling(const std::string& overrides) {
       "Sampling of raw completions: temperature {}, top_k {}, top_p {}, min_p {}, repetition_penalty {}",
       sampling.temperature, sampling.top_k, sampling.top_p, sampling.min_p, sampling.repetition_penalty);
   if (chat_template_) {
-    served_.chat_sampling = ChatSampling(checkpoint_.config(), chat_template_->family(), sampling);
+    served_.chat_sampling = ChatSampling(checkpoint().config(), chat_template_->family(), sampling);
     spdlog::info("Sampling of chats, {}", served_.chat_sampling.describe());
   }
   if (overrides.empty()) return;
@@ -131,13 +95,14 @@ void LoadedModel::choose_sampling(const std::string& overrides) {
 }
 
 Vocabulary LoadedModel::load_vocabulary() {
-  const Tokenizer& tokenizer = tokenizer_.emplace(Tokenizer::load(checkpoint_.path()));
+  const Tokenizer& tokenizer = tokenizer_.emplace(Tokenizer::load(checkpoint().path()));
   try {
-    chat_template_ = ChatTemplate::load(checkpoint_.path(), tokenizer);
+    chat_template_ = ChatTemplate::load(checkpoint().path(), tokenizer);
   } catch (const Error& error) {
     spdlog::warn("The chat template cannot be used, so only text completion will work: {}", error.what());
   }
-  return {.tokenizer = &tokenizer, .end_tokens = find_end_tokens(checkpoint_.config().end_tokens, tokenizer)};
+  return {.tokenizer = &tokenizer,
+          .end_tokens = find_end_tokens(checkpoint().config().end_tokens, tokenizer)};
 }
 
 }  // namespace qwick

@@ -173,6 +173,12 @@ void add_serve_command(CLI::App& app) {
       ->delimiter(',')
       ->transform(unquoted);
   add_operating_options(command, *options);
+  command
+      .add_option("--tensor-parallel-size", options->model.tensor_parallel_size,
+                  "Share the model among 2, 4 or 8 ranks (default: those that mpirun or srun started, or 1)")
+      ->check(positive());
+  command.add_flag("--enable-expert-parallel", options->model.enable_expert_parallel,
+                   "Give each rank whole experts, in place of a slice of each");
   add_reply_options(command, options->model);
   add_media_options(command, options->model.attachments);
   add_model_options(command, options->model);

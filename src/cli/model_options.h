@@ -31,6 +31,8 @@ struct ModelOptions {
   std::optional<int> thinking_budget;
   AttachmentRules attachments;
   DeviceOptions device;
+  std::optional<int> tensor_parallel_size;  // none for as many ranks as a launcher has started
+  bool enable_expert_parallel = false;
   EngineOptions engine;
 };
 

@@ -6,12 +6,14 @@
 #include <csignal>
 #include <future>
 
+#include "cli/launcher.h"
 #include "cli/loaded_model.h"
 
 namespace qwick {
 namespace {
 
 constexpr unsigned kUnloadSeconds = 120;
+constexpr unsigned kRankUnloadSeconds = 8;
 
 struct Example {
   std::string_view path;
@@ -44,13 +46,18 @@ void serve(const ServeOptions& options) {
   std::signal(SIGPIPE, SIG_IGN);  // a closed log must not end the service
 
   const bool has_key = !options.service.access.api_keys.empty();
-  if (!has_key && !is_loopback(options.host)) {
-    if (!options.allows_unauthenticated) {
-      throw Error("--host {} lets other machines in, so it needs --api-key KEY, or --allow-unauthenticated",
-                  options.host);
-    }
-    spdlog::warn("Anyone who can reach {} may use this server, as it has no --api-key", options.host);
+  const bool is_open = !has_key && !is_loopback(options.host);
+  if (is_open && !options.allows_unauthenticated) {
+    throw Error("--host {} lets other machines in, so it needs --api-key KEY, or --allow-unauthenticated",
+                options.host);
   }
+
+  const int num_ranks = options.model.tensor_parallel_size.value_or(num_launched_ranks());
+  if (must_start_ranks(num_ranks)) return run_own_ranks(num_ranks);
+  const std::unique_ptr<Ranks> ranks = become_rank(num_ranks);
+  if (ranks && !ranks->rank().leads()) return follow_rank_zero(options.model, *ranks);
+  if (is_open)
+    spdlog::warn("Anyone who can reach {} may use this server, as it has no --api-key", options.host);
 
   // The port comes first, so that a busy one is reported before a long download, and probes are answered
   // during it.
@@ -63,8 +70,8 @@ void serve(const ServeOptions& options) {
   std::optional<LoadedModel> model;
   std::future<void> loop = std::async(std::launch::async, [&] { server.run(service); });
   try {
-    service.serve(model.emplace(options.model).served());
-    server.stop_on_signals(std::chrono::seconds(options.drain_seconds));
+    service.serve(model.emplace(options.model, ranks.get()).served());
+    server.stop_on_signals(std::chrono::seconds(options.drain_seconds), ranks ? kRankDrainSignal : SIGTERM);
     spdlog::info("Ready in {:.1f} s, listening on {}",
                  std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count(),
                  options.host);
@@ -80,7 +87,8 @@ void serve(const ServeOptions& options) {
                options.service.watchdog_seconds);
     std::_Exit(EXIT_FAILURE);
   }
-  alarm(kUnloadSeconds);  // a device that hangs now must not keep the process alive
+  // A device that hangs now, or waits for a rank that is gone, must not keep the process alive.
+  alarm(ranks && !server.is_draining() ? kRankUnloadSeconds : kUnloadSeconds);
   if (const auto failure = model->engine().failure()) throw Error("the engine failed: {}", *failure);
   spdlog::info("Stopped");
 }

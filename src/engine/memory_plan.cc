@@ -4,6 +4,7 @@
 
 #include <algorithm>
 
+#include "backend/ranks.h"
 #include "base/byte_count.h"
 #include "base/error.h"
 #include "base/host_limits.h"
@@ -228,10 +229,13 @@ class Planner {
   size_t choose_cache_bytes(const MemoryPlan& smallest) const {
     if (!options_.enable_prefix_caching) return 0;
     if (traits_.has_own_memory) {
-      const size_t free_bytes = host_memory().free_bytes;
+      const Ranks* ranks = backend_.ranks();
+      const size_t free_bytes =
+          host_memory().free_bytes / (ranks != nullptr ? ranks->rank_on_machine().count : 1);
       if (options_.prefix_cache_bytes.value_or(0) > free_bytes) {
-        throw Error("--prefix-cache-bytes is {}, but the host has only {} free.",
-                    format_bytes(options_.prefix_cache_bytes.value_or(0)), format_bytes(free_bytes));
+        throw Error("--prefix-cache-bytes is {}, but the host has only {} free{}.",
+                    format_bytes(options_.prefix_cache_bytes.value_or(0)), format_bytes(free_bytes),
+                    ranks != nullptr ? " for each rank" : "");
       }
       return options_.prefix_cache_bytes.value_or(std::min(free_bytes / 4, kMostSpilledBytes));
     }
@@ -413,6 +417,12 @@ void log_memory_plan(const MemoryPlan& plan, const Backend& backend, const Model
                      const ModelTensors& tensors) {
   const BackendTraits traits = backend.traits();
   const StepLimits& limits = plan.limits;
+  if (const FeedForwardShape& shape = config.feed_forward; config.rank.count > 1) {
+    spdlog::info("Ranks: {}{}; the memory below is that of each", config.rank.count,
+                 shape.num_experts == 0 ? ""
+                 : shape.holds_all()    ? ", with a slice of every expert"
+                                        : ", with whole experts");
+  }
   spdlog::info("Device: {}, {} free", traits.description, format_bytes(backend.memory().free_bytes));
   spdlog::info(
       "Window: {} tokens{}; up to {} sequences and {} tokens a step", limits.max_length,

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "model/steering.h"
 #include "quant/fp8_copy.h"
 
 namespace qwick {
@@ -31,6 +32,11 @@ size_t cheap_head_bytes(const Backend& backend, const StoredMatrix& head) {
   return own_bytes > 0 ? own_bytes : Fp8Copy::bytes(head);
 }
 
+// The width of every rank's own logits, or 0 for a whole model.
+int own_logit_width(const ModelConfig& config) {
+  return config.rank.count > 1 ? Rank{0, config.rank.count}.tokens(config.vocab_size).count : 0;
+}
+
 }  // namespace
 
 DecoderFootprint decoder_footprint(const Backend& backend, const ModelConfig& config,
@@ -41,8 +47,9 @@ DecoderFootprint decoder_footprint(const Backend& backend, const ModelConfig& co
   for (const LayerTensors& layer : tensors.layers) footprint.weight_bytes += bytes_of(layer);
 
   const size_t rows = limits.max_rows;
-  const size_t full_values = rows * (config.hidden_size + config.feed_forward.num_experts + 1) +
-                             static_cast<size_t>(limits.max_logit_rows) * config.vocab_size;
+  const size_t full_values =
+      rows * (config.hidden_size + config.feed_forward.num_experts + 1) +
+      static_cast<size_t>(limits.max_logit_rows) * (config.vocab_size + own_logit_width(config));
   const size_t working_values = rows * (config.attention.input_width() + config.attention.output_width() +
                                         config.delta.input_width() + config.delta.output_width());
   footprint.scratch_bytes = backend.scratch_bytes(config, limits) +
@@ -146,7 +153,10 @@ class Decoder::Loader {
 
 Decoder::Decoder(Backend& backend, const ModelConfig& config, const ModelTensors& tensors,
                  const StepLimits& limits, int num_pages, const std::function<void(size_t)>& on_progress)
-    : backend_(backend) {
+    : backend_(backend), is_slice_(config.rank.count > 1) {
+  Ranks* ranks = backend.ranks();
+  if (ranks != nullptr && config.rank.leads())
+    steering_ = std::make_unique<Steering>(*ranks, limits, num_pages);
   backend.configure(config, limits);
   Loader load(backend, num_pages, on_progress);
   embedding_ = load.matrix(tensors.embedding);
@@ -166,12 +176,19 @@ Decoder::Decoder(Backend& backend, const ModelConfig& config, const ModelTensors
   if (const int num_experts = config.feed_forward.num_experts; num_experts > 0) {
     router_scores_ = backend.make_activations(limits.max_rows, num_experts + 1, Precision::kFull);
   }
-  logits_ = backend.make_activations(limits.max_logit_rows, config.vocab_size, Precision::kFull);
+  logits_ = backend.make_activations(config.rank.leads() ? limits.max_logit_rows : 1, config.vocab_size,
+                                     Precision::kFull);
+  if (is_slice_)
+    own_logits_ = backend.make_activations(limits.max_logit_rows, own_logit_width(config), Precision::kFull);
+  if (ranks != nullptr) ranks->wait_for_all();
   recorded_main_model_ = backend.record([this] { run_main_model(); });
   if (mtp_) recorded_draft_ = backend.record([this] { run_draft(); });
 }
 
+Decoder::~Decoder() = default;
+
 void Decoder::forward(const StepPlan& plan) {
+  if (steering_) steering_->send(plan);
   backend_.begin_step(plan);
   plan.draft_depth < 0 ? recorded_main_model_() : recorded_draft_();
 }
@@ -197,7 +214,7 @@ void Decoder::run_main_model() {
                           *attention_.projected);
     backend_.cache_keys(*attention_.projected, attention.weights, *attention.cache);
   }
-  backend_.project_logits(*residual_, *final_norm_, head(), *logits_);
+  project_logits(*residual_, *final_norm_, head());
 }
 
 void Decoder::run_draft() {
@@ -206,8 +223,12 @@ void Decoder::run_draft() {
   run_layer(mtp_->layer, *mtp_->residual);
   // The next draft takes this one's hidden state for the main model's, which replaces it later.
   backend_.keep_hidden(*mtp_->residual, *mtp_->final_norm, *mtp_->hidden);
-  backend_.project_logits(*mtp_->residual, *mtp_->final_norm, mtp_->cheap_head ? *mtp_->cheap_head : head(),
-                          *logits_);
+  project_logits(*mtp_->residual, *mtp_->final_norm, mtp_->cheap_head ? *mtp_->cheap_head : head());
+}
+
+void Decoder::project_logits(const Activations& residual, const Norm& norm, const Matrix& head) {
+  backend_.project_logits(residual, norm, head, is_slice_ ? *own_logits_ : *logits_);
+  if (is_slice_) backend_.gather_logits(*own_logits_, *logits_);
 }
 
 void Decoder::start_mtp() {
@@ -228,6 +249,7 @@ void Decoder::run_layer(Layer& layer, Activations& residual) {
     backend_.delta_rule(*projected, delta.weights, *delta.cache, *mixed);
   }
   backend_.project_add(*mixed, *layer.mixer_output, residual);
+  if (is_slice_) backend_.average(residual);
 
   if (layer.router) {
     backend_.route(residual, *layer.feed_forward_norm, *layer.router, layer.routed, layer.feed_forward,
@@ -237,6 +259,7 @@ void Decoder::run_layer(Layer& layer, Activations& residual) {
   } else {
     backend_.feed_forward(*layer.feed_forward_norm, layer.feed_forward, residual);
   }
+  if (is_slice_) backend_.average(residual);
 }
 
 }  // namespace qwick

@@ -11,6 +11,8 @@
 
 namespace qwick {
 
+class Steering;
+
 // What a decoder takes on its device, known before it is loaded.
 struct DecoderFootprint {
   size_t weight_bytes = 0;
@@ -26,8 +28,10 @@ DecoderFootprint decoder_footprint(const Backend& backend, const ModelConfig& co
 class Decoder {
  public:
   // Configures `backend`, which must outlive the decoder. `on_progress` gets the bytes of each matrix loaded.
+  // If `backend` has joined other ranks, the decoder is one's slice, and that of rank 0 steers the rest.
   Decoder(Backend& backend, const ModelConfig& config, const ModelTensors& tensors, const StepLimits& limits,
           int num_pages, const std::function<void(size_t)>& on_progress = {});
+  ~Decoder();
   Decoder(const Decoder&) = delete;
   Decoder& operator=(const Decoder&) = delete;
 
@@ -85,8 +89,10 @@ class Decoder {
   void run_draft();
   void start_mtp();
   void run_layer(Layer& layer, Activations& residual);
+  void project_logits(const Activations& residual, const Norm& norm, const Matrix& head);
 
   Backend& backend_;
+  const bool is_slice_;
   std::unique_ptr<Matrix> embedding_;
   std::vector<Layer> layers_;
   std::unique_ptr<Norm> final_norm_;
@@ -95,10 +101,12 @@ class Decoder {
   MixerActivations attention_;
   MixerActivations delta_;
   std::unique_ptr<Activations> router_scores_;
+  std::unique_ptr<Activations> own_logits_;  // of a slice
   std::unique_ptr<Activations> logits_;
   std::optional<Mtp> mtp_;
   std::function<void()> recorded_main_model_;
   std::function<void()> recorded_draft_;
+  std::unique_ptr<Steering> steering_;
 };
 
 }  // namespace qwick

@@ -93,20 +93,22 @@ class GroupReader {
 
 template <int kBits>
 void copy_groups_of(const StoredRows& rows, int first_row, int count, std::byte* out) {
-  const GroupReader<kBits> reader(rows);
+  const StoredRows whole = rows.uncut();
+  const GroupReader<kBits> reader(whole);
   const FormatInfo info = format_info(rows.format);
   const size_t row_bytes = rows.row_bytes();
   // Neighbouring rows share cache lines in two of the layouts, so the rows are the inner loop.
   constexpr int kBandRows = 64;
   for (int band = 0; band < count; band += kBandRows) {
     for (int column = 0; column < rows.columns; column += info.block_values) {
+      const int source = rows.uncut_column(column);
       for (int row = band; row < std::min(band + kBandRows, count); ++row) {
         std::byte* block =
             out + row * row_bytes + static_cast<size_t>(column / info.block_values) * info.block_bytes;
-        const uint32_t header = reader.header(first_row + row, column);
+        const uint32_t header = reader.header(first_row + row, source);
         std::memcpy(block, &header, sizeof(header));
         for (int i = 0; i < info.block_values; i += kRunValues) {
-          reader.copy_run(first_row + row, column + i, block + sizeof(header) + i * kBits / 8);
+          reader.copy_run(first_row + row, source + i, block + sizeof(header) + i * kBits / 8);
         }
       }
     }
@@ -153,10 +155,11 @@ template <WeightFormat kSource, typename Visit>
 void for_each_tile_in(const StoredRows& rows, int first, int count, const Visit& visit) {
   const int height = has_row_scales(rows.format) ? 1 : kFp8Block;
   const int width = has_row_scales(rows.format) ? rows.columns : kFp8Block;
-  const size_t stride = rows.columns;
+  const size_t stride = rows.uncut().columns;
   for (int row = first / height * height; row < first + count; row += height) {
     for (int column = 0; column < rows.columns; column += width) {
-      const std::byte* values = rows.values + (row * stride + column) * value_bytes(kSource);
+      const std::byte* values =
+          rows.values + (row * stride + rows.uncut_column(column)) * value_bytes(kSource);
       visit(Tile<kSource>{values, height, width, stride}, row, column);
     }
   }
@@ -217,7 +220,8 @@ void copy_groups(const StoredRows& rows, int first, int count, std::byte* out) {
   (bits == 4 ? copy_groups_of<4> : copy_groups_of<8>)(rows, first_row, count, out);
   // A row's codes are spread over the whole tensor, so the first and last rows let go of it all.
   if (rows.file != nullptr && (first == 0 || first + count == rows.rows)) {
-    rows.file->release({rows.values, static_cast<size_t>(layout.total_rows) * rows.columns * bits / 8});
+    rows.file->release(
+        {rows.values, static_cast<size_t>(layout.total_rows) * rows.uncut().columns * bits / 8});
   }
 }
 
@@ -225,7 +229,7 @@ void copy_rounded(const StoredRows& rows, int first, int count, std::byte* out) 
   for_each_tile(rows, first, count, [&](const auto& tile, int top, int column) {
     const float inverse = 1 / tile.scale_for(rows.format);
     for (int row = std::max(top, first); row < std::min(top + tile.rows, first + count); ++row) {
-      tile.round_row(row - top, rows.format, inverse, out + (row - first) * tile.stride + column);
+      tile.round_row(row - top, rows.format, inverse, out + (row - first) * rows.row_bytes() + column);
     }
   });
 }

@@ -59,6 +59,15 @@ void decode_values(WeightFormat format, const std::byte* values, std::span<float
   }
 }
 
+// Copies the runs from each of `count` rows.
+void copy_runs(WeightFormat format, const ColumnCut& cut, const std::byte* rows, int count, std::byte* out) {
+  const size_t run_bytes = stored_bytes(format, cut.runs.length);
+  for (int row = 0; row < count; ++row, rows += stored_bytes(format, cut.whole_columns)) {
+    for (int column = 0; column < cut.runs.size(); column += cut.runs.length, out += run_bytes)
+      std::memcpy(out, rows + stored_bytes(format, cut.runs.at(column)), run_bytes);
+  }
+}
+
 }  // namespace
 
 size_t StoredRows::num_scales() const {
@@ -71,6 +80,7 @@ StoredRows StoredRows::slice(int first, int count) const {
     throw Error("cannot take FP8 rows {} to {}: they share a block of scales with others", first,
                 first + count);
   }
+  if (cut) return uncut().slice(first, count).cut_columns(cut->runs);
   StoredRows part = *this;
   if (part.random) {
     part.random->seed = random_bits(part.random->seed, first);
@@ -85,6 +95,33 @@ StoredRows StoredRows::slice(int first, int count) const {
   return part;
 }
 
+StoredRows StoredRows::cut_columns(Runs runs) const {
+  const int block = format == WeightFormat::kFp8Block ? kFp8Block : format_info(format).block_values;
+  const bool splits_blocks = runs.first % block != 0 || runs.length % block != 0 || runs.period % block != 0;
+  if (splits_blocks && !is_integer(format)) {
+    throw Error("cannot take FP8 columns {} to {}: they share a block of scales with others", runs.first,
+                runs.first + runs.length);
+  }
+  StoredRows part = *this;
+  part.columns = runs.size();
+  if (splits_blocks) part.format = WeightFormat::kF32;
+  if (part.random) {
+    part.random->seed = random_bits(part.random->seed, runs.first);
+  } else {
+    part.cut = {runs, columns, format};
+  }
+  return part;
+}
+
+StoredRows StoredRows::uncut() const {
+  StoredRows whole = *this;
+  if (!cut) return whole;
+  whole.columns = cut->whole_columns;
+  whole.format = cut->whole_format;
+  whole.cut.reset();
+  return whole;
+}
+
 StoredRows StoredRows::rounded_to(WeightFormat narrow) const {
   StoredRows rounded = *this;
   rounded.format = narrow;
@@ -93,7 +130,7 @@ StoredRows StoredRows::rounded_to(WeightFormat narrow) const {
 }
 
 bool StoredRows::can_round_to_q2_k() const {
-  return !grouped && !unrounded && num_scales() == 0 &&
+  return !grouped && !unrounded && !cut && num_scales() == 0 &&
          columns % format_info(WeightFormat::kQ2K).block_values == 0;
 }
 
@@ -102,17 +139,31 @@ void StoredRows::copy_values(int first, int count, std::byte* out) const {
     return draw(format, *random, static_cast<size_t>(first) * columns, static_cast<size_t>(count) * columns,
                 out);
   }
+  if (cut && cut->whole_format != format) {
+    const std::vector<float> whole = uncut().slice(first, count).decode();
+    return copy_runs(format, *cut, reinterpret_cast<const std::byte*>(whole.data()), count, out);
+  }
   if (grouped) return copy_groups(*this, first, count, out);
   if (unrounded) return (format == WeightFormat::kQ2K ? copy_coarse : copy_rounded)(*this, first, count, out);
-  const std::span source(values + first * row_bytes(), count * row_bytes());
-  std::memcpy(out, source.data(), source.size());
+  const size_t stride = stored_bytes(format, cut ? cut->whole_columns : columns);
+  const std::span source(values + first * stride, count * stride);
+  if (cut) {
+    copy_runs(format, *cut, source.data(), count, out);
+  } else {
+    std::memcpy(out, source.data(), source.size());
+  }
   if (file != nullptr) file->release(source);
 }
 
 void StoredRows::copy_scales(std::span<float> out) const {
   if (unrounded && !out.empty()) return copy_rounding_scales(*this, out);
   for (size_t i = 0; i < num_scales(); ++i) {
-    out[i] = random ? random->row_scale(format) : float_at(scale_format, scales, i);
+    size_t index = i;
+    if (cut && format == WeightFormat::kFp8Block) {
+      const size_t across = columns / kFp8Block;
+      index = (i / across * cut->whole_columns + uncut_column(i % across * kFp8Block)) / kFp8Block;
+    }
+    out[i] = random ? random->row_scale(format) : float_at(scale_format, scales, index);
   }
 }
 

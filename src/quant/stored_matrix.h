@@ -34,6 +34,23 @@ constexpr WeightFormat grouped_format(int bits, int group_size) {
   return bits == 4 ? WeightFormat::kInt4Group32 : WeightFormat::kInt8Group32;
 }
 
+// Some rows or columns: `count` runs of `length`, which begin `period` apart.
+struct Runs {
+  int first = 0;
+  int length = 0;
+  int period = 0;
+  int count = 1;
+
+  constexpr int size() const { return length * count; }
+  constexpr int at(int index) const { return first + index / length * period + index % length; }
+};
+
+struct ColumnCut {
+  Runs runs;
+  int whole_columns = 0;
+  WeightFormat whole_format = WeightFormat::kBf16;
+};
+
 // Consecutive rows of a weight matrix in one format, as they lie in a file. A view: it owns nothing, and its
 // pointers need not be aligned.
 struct StoredRows {
@@ -50,6 +67,7 @@ struct StoredRows {
   std::optional<GroupedLayout> grouped;   // `values` and `scales` are the whole tensors, laid out so
   std::optional<WeightFormat> unrounded;  // `values` are in this format; see rounded_to
   bool stays_mapped = false;              // the back end keeps no copy, and reads these pointers at each use
+  std::optional<ColumnCut> cut;           // the pointers hold wider rows; see cut_columns
 
   size_t row_bytes() const { return stored_bytes(format, columns); }
   size_t num_scales() const;
@@ -58,6 +76,12 @@ struct StoredRows {
 
   // Rows [first, first + count). Block FP8 can be cut only between blocks.
   StoredRows slice(int first, int count) const;
+
+  // Some columns of uncut rows. Where that splits blocks of an integer format, the view holds their values
+  // as F32. Block FP8 can be cut only between blocks.
+  StoredRows cut_columns(Runs runs) const;
+  StoredRows uncut() const;
+  int uncut_column(int column) const { return cut ? cut->runs.at(column) : column; }
 
   // A view of F32, BF16 or F16 rows that rounds them as they are copied: to kInt8Row, kFp8Row or, if they are
   // whole blocks, kFp8Block.

@@ -69,8 +69,9 @@ class HttpServer::Loop {
     endpoint = acceptor_.local_endpoint();
   }
 
-  void stop_on_signals(std::chrono::seconds drain_timeout) {
-    signals_.emplace(context, SIGINT, SIGTERM);
+  void stop_on_signals(std::chrono::seconds drain_timeout, int drain_signal) {
+    drain_signal_ = drain_signal;
+    signals_.emplace(context, SIGINT, SIGTERM, drain_signal);
     asio::post(context, [=, this] { await_signal(drain_timeout); });
   }
 
@@ -111,7 +112,7 @@ class HttpServer::Loop {
   void await_signal(std::chrono::seconds drain_timeout) {
     signals_->async_wait([=, this](ErrorCode error, int signal) {
       if (error) return;
-      if (signal == SIGINT || is_draining() || is_quiet() || drain_timeout.count() == 0) {
+      if (signal != drain_signal_ || is_draining() || is_quiet() || drain_timeout.count() == 0) {
         signals_->clear();  // so a further one ends the process at once
         return stop();
       }
@@ -192,6 +193,7 @@ class HttpServer::Loop {
   Tcp::acceptor acceptor_{context};
   asio::steady_timer timer_{context};
   std::optional<asio::signal_set> signals_;
+  int drain_signal_ = 0;
   std::optional<HttpClock::time_point> drain_deadline_;
   HttpService* service_ = nullptr;
   bool is_accepting_ = false;
@@ -212,8 +214,8 @@ std::string HttpServer::url() const {
   return fmt::format("http://{}:{}", address.is_unspecified() ? "127.0.0.1" : address.to_string(), port);
 }
 
-void HttpServer::stop_on_signals(std::chrono::seconds drain_timeout) {
-  loop_->stop_on_signals(drain_timeout);
+void HttpServer::stop_on_signals(std::chrono::seconds drain_timeout, int drain_signal) {
+  loop_->stop_on_signals(drain_timeout, drain_signal);
 }
 
 void HttpServer::run(HttpService& service) { loop_->run(service); }

@@ -92,9 +92,9 @@ class HttpServer {
   // Where a client on this machine reaches it, such as http://127.0.0.1:8000.
   std::string url() const;
 
-  // Makes SIGINT call `stop`. SIGTERM drains first: it waits this long for the open requests to be answered,
-  // unless another signal comes.
-  void stop_on_signals(std::chrono::seconds drain_timeout);
+  // Makes SIGINT and SIGTERM call `stop`. But `drain_signal`, which may be one of them, first waits this long
+  // for the open requests to be answered, unless another signal comes.
+  void stop_on_signals(std::chrono::seconds drain_timeout, int drain_signal);
   // Runs the loop on this thread until `stop`.
   void run(HttpService& service);
 

@@ -116,7 +116,7 @@ class ProductCase {
 
   void experts(WeightFormat routed, WeightFormat shared) { experts(routed, routed, routed, shared); }
   void experts(WeightFormat gate, WeightFormat up, WeightFormat down, WeightFormat shared) {
-    const auto [width, num_experts, num_chosen] = config_.feed_forward;
+    const auto [width, num_experts, num_chosen, held] = config_.feed_forward;
     const int hidden = config_.hidden_size;
     // Files hold the experts as one tensor or as one each.
     const ExpertTensors weights{
@@ -128,10 +128,17 @@ class ProductCase {
     const Estimate expected =
         added(mix_experts(normed_residual(), scores, weights, config_.feed_forward), residual_.rows.exact);
 
+    FeedForwardTensors own = weights.routed;
+    if (!config_.feed_forward.holds_all()) {
+      for (StoredMatrix* each : {&own.gate, &own.down})
+        each->parts = {each->parts.begin() + held.first, each->parts.begin() + held.first + held.count};
+      own.up.parts = {own.up.parts.front().slice(held.first * width, held.count * width)};
+    }
+
     run(fmt::format("mix_experts {} ({})", num_experts, num_chosen), [&](Rig& rig, Verdict& verdict) {
       Backend& backend = rig.backend();
       const auto norm = backend.load_vector(gain_);
-      const FeedForwardWeights loaded_routed = load(backend, weights.routed);
+      const FeedForwardWeights loaded_routed = load(backend, own);
       const FeedForwardWeights loaded_shared = load(backend, weights.shared);
       const Buffer in = rig.make_buffer(scores.columns, Precision::kFull);
       run_steps(
@@ -466,6 +473,17 @@ TEST(Products, ExpertCounts) {
   ProductCase("BF16", small_hybrid({192, 37, kMaxChosenExperts}), few_counts()).experts(kBf16, kBf16);
   ProductCase("FP8", small_hybrid({384, 4, 4}), few_counts()).experts(kFp8Block, kFp8Block);
   ProductCase("F16", small_hybrid({128, 3, 1}), few_counts()).experts(kF16, kF16);
+}
+
+// A rank's share of whole experts: the first, which adds the shared one, the last, and one that is seldom
+// chosen.
+TEST(Products, QuickHeldExperts) {
+  ProductCase("FP8 first", small_hybrid({128, 24, 10, {0, 3}}), few_counts()).experts(kFp8Block, kFp8Block);
+  ProductCase("BF16 last", small_hybrid({64, kMaxExperts, 10, {448, 64}}), few_counts())
+      .experts(kBf16, kBf16);
+  ProductCase("FP8 seldom", small_hybrid({128, 64, 1, {33, 1}}), few_counts()).experts(kFp8Block, kFp8Block);
+  ProductCase("Q4_K", small_blocks({256, 16, 3, {6, 2}}), few_counts()).experts(kQ4K, kQ80);
+  ProductCase("Q4_K seldom", small_blocks({256, 32, 1, {9, 1}}), few_counts()).experts(kQ4K, kBf16);
 }
 
 // More rows than a block of any kernel has, and columns that end inside a slice.

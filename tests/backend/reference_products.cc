@@ -139,7 +139,7 @@ Estimate mix_experts(const Operand& in, const Table& scores, const ExpertTensors
   const std::vector<std::vector<Choice>> choices = route(scores, shape);
   std::vector<Estimate> outputs(shape.num_experts);
   parallel_for(shape.num_experts, [&](int expert) {
-    if (choices[expert].empty()) return;
+    if (choices[expert].empty() || !shape.holds(expert)) return;
     Operand gathered{.may_have_power_steps = in.may_have_power_steps};
     for (const Choice& choice : choices[expert]) {
       gathered.rows.append(in.rows.slice(choice.row, 1));
@@ -161,6 +161,7 @@ Estimate mix_experts(const Operand& in, const Table& scores, const ExpertTensors
   for (int expert = 0; expert < shape.num_experts; ++expert) {
     for (int i = 0; i < outputs[expert].exact.rows; ++i) add(outputs[expert], i, choices[expert][i]);
   }
+  if (!shape.adds_shared_expert()) return out;
   const Estimate shared = feed_forward(in, weights.shared);
   for (int row = 0; row < scores.rows; ++row)
     add(shared, row, {row, sigmoid(scores[row][shape.num_experts])});

@@ -21,7 +21,7 @@ class TwoLayers {
       : rig_(rig), backend_(rig.backend()), hidden_(config.hidden_size) {
     const DeltaShape& delta = config.delta;
     const AttentionShape& attention = config.attention;
-    const auto [width, num_experts, num_chosen] = config.feed_forward;
+    const auto [width, num_experts, num_chosen, held] = config.feed_forward;
     const auto feed_forward = [&, width = width](int count) {
       return FeedForwardWeights{matrix({{format, count * width}}, hidden_),
                                 matrix({{format, count * width}}, hidden_),

@@ -1,6 +1,7 @@
 // qwick's side of the parity check, which parity.py runs:
 //   parity_driver find MODEL weights|config   prints the model's folder
-//   parity_driver run WORK_FOLDER             runs script.json there, and writes logits.f32 and scores.f32
+//   parity_driver run WORK_FOLDER             runs script.json there, and writes logits.f32 and scores.f32;
+//                                             under mpirun, as several ranks
 //   parity_driver serve WORK_FOLDER           gives request.json there to an engine, and prints its results
 
 #include <fstream>
@@ -8,11 +9,14 @@
 #include <nlohmann/json.hpp>
 
 #include "backend/device.h"
+#include "backend/ranks.h"
 #include "base/json.h"
 #include "checkpoint/checkpoint.h"
 #include "checkpoint/find_model.h"
+#include "checkpoint/model_slice.h"
 #include "engine/engine.h"
 #include "model/decoder.h"
+#include "model/steering.h"
 #include "tests/backend/planner.h"
 #include "tests/parity/routed_backend.h"
 #include "tests/parity/seen_media.h"
@@ -96,10 +100,17 @@ void run(const std::filesystem::path& work) {
     tensors.head = in_two_parts(tensors.head_or_embedding());
   }
 
-  std::ofstream logit_log = create(work / "logits.f32");
-  std::ofstream score_log = create(work / "scores.f32");
+  const std::unique_ptr<Ranks> ranks = num_launched_ranks() > 1 ? open_ranks() : nullptr;
+  const Rank rank = ranks ? ranks->rank() : Rank{};
+  const ModelSlice slice = slice_model(config, tensors, rank, script.value("keeps_experts_whole", false));
+
+  std::ofstream logit_log = create(rank.leads() ? work / "logits.f32" : "/dev/null");
+  std::ofstream score_log = create(rank.leads() ? work / "scores.f32" : "/dev/null");
   std::unique_ptr<Backend> backend =
-      open_backend({script.at("device") == "cuda" ? Device::kCuda : Device::kCpu});
+      open_backend({.device = script.at("device") == "cuda" ? Device::kCuda : Device::kCpu,
+                    .num_threads = ranks ? 1 : 0,
+                    .card = rank.index});
+  if (ranks) backend->join(*ranks);
   std::optional<SeenMedia> media;
   if (script.contains("media")) {
     if (checkpoint.vision() == nullptr) throw Error("it cannot see, since {}", checkpoint.why_no_vision());
@@ -108,6 +119,7 @@ void run(const std::filesystem::path& work) {
   if (const Json& choices = script.at("expert_choices"); !choices.empty()) {
     backend = std::make_unique<RoutedBackend>(std::move(backend), choices.get<std::vector<int>>(), score_log);
   }
+  if (!rank.leads()) return follow(*backend, slice.config, slice.tensors);
 
   const StepLimits limits{.max_rows = script.at("max_rows"),
                           .max_logit_rows = script.at("max_logit_rows"),
@@ -116,7 +128,7 @@ void run(const std::filesystem::path& work) {
                           .has_mtp_layer = script.value("has_mtp_layer", false),
                           .has_vision = media.has_value()};
   const int num_pages = (limits.num_slots + 1) * ceil_div(limits.max_length, kPageTokens);
-  Decoder decoder(*backend, config, tensors, limits, num_pages);
+  Decoder decoder(*backend, slice.config, slice.tensors, limits, num_pages);
   decoder.poison_caches();
   Planner planner(limits.num_slots, num_pages, limits.max_length);
   for (const Json& step : script.at("steps")) {

@@ -30,12 +30,17 @@ class HubUnavailable(ParityError):
     pass
 
 
-def run_driver(*arguments: str) -> str:
+def run_driver(*arguments: str, num_ranks: int = 1) -> str:
     """The driver's progress and errors go straight to stderr."""
     driver = ROOT / os.environ.get("QWICK_BUILD", "build") / "parity_driver"
     if not driver.exists():
         raise ParityError(f"{driver} is missing: build it with ./run parity")
-    result = subprocess.run([driver, *arguments], stdout=subprocess.PIPE, text=True, check=False)
+    command = [str(driver), *arguments]
+    if num_ranks > 1:
+        from support.ranks import under_mpirun
+
+        command = under_mpirun(command, num_ranks)
+    result = subprocess.run(command, stdout=subprocess.PIPE, text=True, check=False)
     if result.returncode == HUB_UNAVAILABLE_STATUS:
         raise HubUnavailable(f"the hub cannot supply {arguments[1]}")
     if result.returncode != 0:
@@ -101,7 +106,7 @@ def run_qwick(
     }
     work = Path(tempfile.mkdtemp(dir=work))
     (work / "script.json").write_text(json.dumps(script | settings))
-    run_driver("run", str(work))
+    run_driver("run", str(work), num_ranks=settings.get("num_ranks", 1))
     logits = read_floats(work / "logits.f32").view(-1, text_part(config)["vocab_size"])
     return logits, read_floats(work / "scores.f32")
 

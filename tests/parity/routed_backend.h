@@ -47,6 +47,12 @@ class RoutedBackend final : public Backend {
   // The rest is passed on as it is.
   BackendTraits traits() const override { return inner_->traits(); }
   DeviceMemory memory() const override { return inner_->memory(); }
+  void join(Ranks& ranks) override { inner_->join(ranks); }
+  Ranks* ranks() const override { return inner_->ranks(); }
+  void average(Activations& residual) override { inner_->average(residual); }
+  void gather_logits(const Activations& own, Activations& logits) override {
+    inner_->gather_logits(own, logits);
+  }
   DeviceRates measure_rates() override { return inner_->measure_rates(); }
   size_t scratch_bytes(const ModelConfig& config, const StepLimits& limits) const override {
     return inner_->scratch_bytes(config, limits);

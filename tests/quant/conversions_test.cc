@@ -80,6 +80,8 @@ TEST(GroupedRows, AreTheirCodesLessTheZeroPointTimesTheScale) {
           EXPECT_TRUE(tensors.rows.decode() == tensors.weights);
           EXPECT_TRUE(std::ranges::equal(tensors.rows.slice(5, 60).slice(6, 50).decode(),
                                          std::span(tensors.weights).subspan(11 * 256, 50 * 256)));
+          EXPECT_TRUE(std::ranges::equal(tensors.rows.cut_columns({128, 128}).slice(9, 1).decode(),
+                                         std::span(tensors.weights).subspan(9 * 256 + 128, 128)));
         }
       }
     }

@@ -37,9 +37,9 @@ def wait_until(find: Callable[[], Any]) -> Any:
 class Server:
     """Serves on a free loopback port. Use it in a `with` block, which also checks that it stops cleanly."""
 
-    def __init__(self, *arguments: object, **variables: object) -> None:
+    def __init__(self, *arguments: object, launcher: Any = (), **variables: object) -> None:
         self.process = subprocess.Popen(
-            program.command("serve", "--port", 0, *arguments),
+            [*launcher, *program.command("serve", "--port", 0, *arguments)],
             env=program.environment(**variables),
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,

@@ -31,3 +31,4 @@ target_compile_options(qwick_cuda PRIVATE
 target_link_libraries(qwick_cuda PRIVATE qwick_checkpoint CUDA::cudart_static)
 target_link_options(qwick_cuda PRIVATE -Wl,--no-undefined)
 add_dependencies(qwick_backend qwick_cuda)
+add_subdirectory(nccl)

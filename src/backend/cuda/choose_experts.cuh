@@ -64,4 +64,14 @@ __device__ inline Choice choose_experts(const float* scores, const FeedForwardSh
                                               : choose_among<kMostPerLane>(scores, shape);
 }
 
+constexpr int kNotHeld = kMaxExperts + 1;
+
+// Numbers a lane's routed expert among those that this rank holds. What another rank adds gets no weight.
+__device__ inline Choice as_held(Choice choice, const FeedForwardShape& shape) {
+  if (lane_index() >= shape.num_chosen)
+    return {choice.expert, shape.adds_shared_expert() ? choice.weight : 0};
+  return shape.holds(choice.expert) ? Choice{choice.expert - shape.held.first, choice.weight}
+                                    : Choice{kNotHeld};
+}
+
 }  // namespace qwick::cuda

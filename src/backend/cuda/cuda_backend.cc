@@ -2,10 +2,13 @@
 // shape.
 
 #include <algorithm>
+#include <cstdlib>
 #include <optional>
 
+#include "backend/cuda/collectives.h"
 #include "backend/cuda/few_rows.h"
 #include "backend/cuda/graphs.h"
+#include "backend/cuda/logit_parts.h"
 #include "backend/cuda/many_rows.h"
 #include "backend/cuda/rates.h"
 #include "backend/cuda/resources.h"
@@ -13,6 +16,7 @@
 #include "backend/cuda/transfers.h"
 #include "backend/cuda/vision_encoding.h"
 #include "base/error.h"
+#include "base/module.h"
 
 namespace qwick::cuda {
 namespace {
@@ -34,6 +38,8 @@ Destination destination(const Activations& out, const float* bias = nullptr) {
           own(out).memory.get(), own(out).stride, bias};
 }
 
+constexpr int kActivationColumns = 64;  // that a row is padded to a multiple of
+
 // All that `configure` sets up, in one allocation.
 struct Workspace {
   Workspace(const Gpu& gpu, const ModelConfig& config, const StepLimits& limits, Arena& arena)
@@ -50,6 +56,9 @@ struct Workspace {
     scan.keys = arena.take<ChunkKeys>(num_chunks * config.delta.num_key_heads);
     scan.mixing = arena.take<ChunkMixing>(num_chunks * config.delta.num_value_heads);
     scan.values = arena.take<ChunkValues>(num_chunks * config.delta.num_value_heads);
+    if (config.rank.count == 1 || !config.rank.leads()) return;
+    const size_t part_stride = round_up(config.rank.tokens(config.vocab_size).count, kActivationColumns);
+    logit_parts = arena.take<float>(part_stride * limits.max_logit_rows * config.rank.count);
   }
 
   StepQueue steps;
@@ -58,31 +67,57 @@ struct Workspace {
   float* frequencies;
   Rows<float2> turns;
   ScanScratch scan;
+  float* logit_parts = nullptr;  // from all ranks
 };
 
 class CudaBackend : public Backend {
  public:
+  explicit CudaBackend(int card) : gpu_(open_gpu(card)) {}
+
   ~CudaBackend() override {
     loader_.reset();
     cudaStreamSynchronize(gpu_.stream);
+    collectives_.reset();
     cudaStreamDestroy(gpu_.stream);
   }
 
   BackendTraits traits() const override {
     const bool is_large = memory().total_bytes >= size_t{40} << 30;
+    // NCCL lets ranks share a card if they claim to be on different machines.
+    const char* claimed_host = std::getenv("NCCL_HOSTID");
     return {.description = fmt::format("{}, {} kernels{}", gpu_.name, gpu_.is_hopper ? "Hopper" : "portable",
                                        gpu_.has_dependent_launch ? " with dependent launch" : ""),
             .max_steps_in_flight = StepQueue::kDepth,
             .default_max_rows = is_large ? 8192 : 2048,
             .default_num_slots = is_large ? 256 : 32,
-            .has_own_memory = true};
+            .has_own_memory = true,
+            .card_id = gpu_.id + (claimed_host != nullptr ? claimed_host : ""),
+            .num_cards = gpu_.num_cards};
   }
 
   DeviceMemory memory() const override {
+    if (ranks_ != nullptr) return least_memory_;
     DeviceMemory memory;
     check(cudaMemGetInfo(&memory.free_bytes, &memory.total_bytes), "reporting its memory");
     return memory;
   }
+
+  void join(Ranks& ranks) override {
+    collectives_.reset(open_module<OpenCollectives>(kNcclModule)(ranks, gpu_.stream));
+    // NCCL connects, and takes memory, when each kind of call first comes. Large ones take other routes.
+    for (const size_t count : {size_t{1} << 8, size_t{1} << 20}) {
+      const DeviceBytes scratch = allocate((1 + ranks.rank().count) * count * sizeof(float));
+      const std::span values(reinterpret_cast<float*>(scratch.get()), count);
+      fill(scratch, 0, values.size_bytes());
+      collectives_->average(values);
+      collectives_->gather(values, values.data() + count);
+      collectives_->broadcast(std::as_writable_bytes(values));
+      check(cudaStreamSynchronize(gpu_.stream), "meeting the other cards");
+    }
+    least_memory_ = ranks.least(memory());
+    ranks_ = &ranks;
+  }
+  Ranks* ranks() const override { return ranks_; }
 
   DeviceRates measure_rates() override { return cuda::measure_rates(gpu_); }
 
@@ -142,7 +177,7 @@ class CudaBackend : public Backend {
   std::unique_ptr<Activations> make_activations(int max_rows, int width, Precision precision) override {
     auto activations = std::make_unique<CudaActivations>();
     activations->width = width;
-    activations->stride = round_up(width, 64);
+    activations->stride = round_up(width, kActivationColumns);
     activations->precision = precision;
     activations->memory = allocate(activation_bytes(precision) * max_rows * activations->stride);
     return activations;
@@ -189,7 +224,9 @@ class CudaBackend : public Backend {
   }
   void end_step(Activations& logits, const TokenMasks& masks) override {
     work_->many_rows.settle();
-    work_->steps.end(rows_of<float>(logits), masks);
+    work_->steps.end(config_.rank.leads() ? rows_of<float>(logits) : Rows<float>{}, masks);
+    if (collectives_ && shape_->counts.logit_rows > 0)
+      collectives_->broadcast(std::as_writable_bytes(std::span(step().cursors, limits_.num_slots)));
   }
   std::vector<TokenResult> collect_step() override { return work_->steps.collect(); }
 
@@ -211,7 +248,7 @@ class CudaBackend : public Backend {
   }
 
   void embed(const Matrix& table, Activations& residual) override {
-    embed_rows(gpu_, step(), num_rows(), own(table).segments.front().weights,
+    embed_rows(gpu_, step(), num_rows(), own(table).segments.front().weights, config_.residual_scale(),
                {work_->frequencies, config_.rope_scale, work_->turns}, rows_of<float>(residual));
   }
 
@@ -316,13 +353,29 @@ class CudaBackend : public Backend {
     if (in.num_rows > 0) project(in, head, nullptr, logits);
   }
 
+  void average(Activations& residual) override {
+    work_->many_rows.settle();
+    const Rows<float> rows = rows_of<float>(residual);
+    if (collectives_) collectives_->average({rows[0], rows[num_rows()]});
+  }
+
+  void gather_logits(const Activations& part, Activations& logits) override {
+    const int num_rows = shape_->counts.logit_rows;
+    if (num_rows == 0) return;
+    const Rows<float> rows = rows_of<float>(part);
+    if (collectives_) collectives_->gather({rows[0], rows[num_rows]}, work_->logit_parts);
+    if (!config_.rank.leads()) return;
+    join_logit_parts(gpu_, {work_->logit_parts, rows.stride}, config_.rank.count, num_rows,
+                     config_.vocab_size, rows_of<float>(logits));
+  }
+
   void pair_with_previous(const Matrix& table, const Activations& residual, const PairingNorms& norms,
                           const HiddenCache& cache, Activations& pairs, Activations& out) override {
     work_->many_rows.settle();
-    cuda::pair_with_previous(
-        gpu_, step(),
-        {own(table).segments.front().weights, normed(residual, norms.final), floats(&norms.embedding),
-         floats(&norms.hidden), own(cache).states, rows_of<Bf16>(pairs), rows_of<float>(out)});
+    cuda::pair_with_previous(gpu_, step(),
+                             {own(table).segments.front().weights, normed(residual, norms.final),
+                              floats(&norms.embedding), floats(&norms.hidden), config_.norm_epsilon,
+                              own(cache).states, rows_of<Bf16>(pairs), rows_of<float>(out)});
   }
 
   void keep_hidden(const Activations& residual, const Norm& norm, HiddenCache& cache) override {
@@ -370,7 +423,8 @@ class CudaBackend : public Backend {
   bool are_few(int num_rows) const { return are_few_rows(gpu_, num_rows, config_.hidden_size); }
 
   NormedRows normed(const Activations& residual, const Norm& norm) const {
-    return {rows_of<float>(residual), floats(&norm), config_.norm_epsilon, own(residual).width, num_rows()};
+    return {rows_of<float>(residual), floats(&norm), config_.residual_epsilon(), own(residual).width,
+            num_rows()};
   }
 
   void project(const NormedRows& in, const Matrix& weights, const float* bias, const Activations& out) {
@@ -428,7 +482,10 @@ class CudaBackend : public Backend {
     check(cudaStreamSynchronize(gpu_.stream), "running a step");
   }
 
-  Gpu gpu_ = open_gpu();
+  Gpu gpu_;
+  Ranks* ranks_ = nullptr;
+  std::unique_ptr<Collectives> collectives_;
+  DeviceMemory least_memory_;
   ModelConfig config_;
   StepLimits limits_;
   DeviceBytes workspace_memory_;
@@ -442,6 +499,6 @@ class CudaBackend : public Backend {
 }  // namespace
 }  // namespace qwick::cuda
 
-extern "C" [[gnu::visibility("default")]] qwick::Backend* qwick_open_cuda_backend() {
-  return new qwick::cuda::CudaBackend();
+extern "C" [[gnu::visibility("default")]] qwick::Backend* qwick_open_cuda(int card) {
+  return new qwick::cuda::CudaBackend(card);
 }

@@ -56,11 +56,11 @@ struct Routed {
     const int row = warp_index();
     const int lane = lane_index();
     if (row >= num_tokens) return;
-    const Choice choice = choose(scores[row], shape.num_experts, shape.num_chosen);
-    const bool is_routed = lane < shape.num_chosen;
+    const Choice choice = as_held(choose(scores[row], shape.num_experts, shape.num_chosen), shape);
+    const bool is_routed = lane < shape.num_chosen && choice.expert != kNotHeld;
     int used = lane + 1;
     int num_used = shape.num_chosen + 1;
-    if (num_tokens > 1) {
+    if (num_tokens > 1 || !shape.holds_all()) {
       if (is_routed) atomicOr(routes.is_used + choice.expert / 32, 1U << choice.expert % 32);
       asm volatile("bar.sync 1, %0;" ::"r"(num_tokens * kWarpSize) : "memory");
       const uint32_t word = routes.is_used[lane % (kMaxExperts / 32)];
@@ -74,7 +74,7 @@ struct Routed {
       used = 1 + __shfl_sync(kAllLanes, through, choice.expert / 32) -
              __popc(__shfl_sync(kAllLanes, word, choice.expert / 32) >> choice.expert % 32);
     }
-    if (lane > shape.num_chosen) return;
+    if (lane > shape.num_chosen || choice.expert == kNotHeld) return;
     routes.choices[row][lane] = choice;
     routes.experts[is_routed ? used : 0] = is_routed ? choice.expert : 0;
     routes.choice_of[is_routed ? used : 0][row] = lane;
@@ -112,7 +112,7 @@ struct ExpertsUp : Routed {
     wait_for_predecessor();
     const int num_best = min(shape.num_chosen, 3);
     const int expert = choose(scores[0], shape.num_experts, num_best).expert;
-    if (lane_index() < num_best) prefetch_share(2 + side, expert);
+    if (lane_index() < num_best && shape.holds(expert)) prefetch_share(2 + side, expert - shape.held.first);
     __syncwarp();
   }
 

@@ -8,7 +8,7 @@ void check(cudaError_t status, const char* doing) {
   if (status != cudaSuccess) throw Error("the GPU failed while {}: {}", doing, cudaGetErrorString(status));
 }
 
-Gpu open_gpu() {
+Gpu open_gpu(int card) {
   int driver = 0;
   cudaDriverGetVersion(&driver);
   if (driver < CUDART_VERSION / 1000 * 1000) {
@@ -17,14 +17,16 @@ Gpu open_gpu() {
                             : fmt::format("the NVIDIA driver supports CUDA {}.{}, and qwick needs {}",
                                           driver / 1000, driver % 1000 / 10, CUDART_VERSION / 1000));
   }
-  if (const cudaError_t status = cudaSetDevice(0); status != cudaSuccess) {
+  int num_cards = 0;
+  if (cudaGetDeviceCount(&num_cards) == cudaSuccess && num_cards > 0) card %= num_cards;
+  if (const cudaError_t status = cudaSetDevice(card); status != cudaSuccess) {
     throw Error(
         "the GPU cannot be used: {}. Check that nvidia-smi works (a driver update needs a reboot) and what "
         "CUDA_VISIBLE_DEVICES holds, or pass --device cpu",
         cudaGetErrorString(status));
   }
   cudaDeviceProp properties{};
-  check(cudaGetDeviceProperties(&properties, 0), "reading its properties");
+  check(cudaGetDeviceProperties(&properties, card), "reading its properties");
   if (properties.major < 8) {
     throw Error("the {} has compute capability {}.{}, and qwick needs 8.0 or more. Pass --device cpu",
                 properties.name, properties.major, properties.minor);
@@ -35,6 +37,8 @@ Gpu open_gpu() {
                 properties.name, cudaGetErrorString(status), properties.major, properties.minor);
   }
   Gpu gpu{.name = properties.name,
+          .id = {properties.uuid.bytes, sizeof(properties.uuid.bytes)},
+          .num_cards = num_cards,
           .num_sms = properties.multiProcessorCount,
           .block_shared_bytes = static_cast<int>(properties.sharedMemPerBlockOptin),
           .sm_shared_bytes = static_cast<int>(properties.sharedMemPerMultiprocessor),

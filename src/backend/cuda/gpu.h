@@ -16,6 +16,8 @@ void check(cudaError_t status, const char* doing);
 
 struct Gpu {
   std::string name;
+  std::string id;
+  int num_cards = 0;  // that this process can see
   int num_sms = 0;
   int block_shared_bytes = 0;  // the most that one block may have
   int sm_shared_bytes = 0;
@@ -30,8 +32,9 @@ struct Gpu {
   int companion_shared_bytes() const { return sm_shared_bytes / 2 - 2048; }
 };
 
-// Throws an Error that names the fix if the driver or the card cannot be used.
-Gpu open_gpu();
+// Throws an Error that names the fix if the driver or the card cannot be used. The card becomes this
+// thread's; other threads start with card 0.
+Gpu open_gpu(int card);
 
 // The PTX version of the kernels that the driver chose for this card, such as 90.
 cudaError_t find_kernel_version(int& version);

@@ -42,7 +42,7 @@ __global__ void __launch_bounds__(kThreads)
       store_as(pairing.zeroed[index] + column, float4{});
     }
     return write_normed(
-        width, previous.epsilon, pairing.embedding_gain, pairing.pairs[index], [&](int column) {
+        width, pairing.epsilon, pairing.embedding_gain, pairing.pairs[index], [&](int column) {
           return embedding < 0 ? load_four(pairing.table, row.token, column)
                                : unpack_bf16(load_as<uint2>(step.embeddings[embedding] + column));
         });
@@ -52,7 +52,7 @@ __global__ void __launch_bounds__(kThreads)
   };
   const bool is_first = index == sequence.first_row;
   const float factor = is_first ? 0 : norm_factor(width, previous.epsilon, read_residual);
-  write_normed(width, previous.epsilon, pairing.hidden_gain, pairing.pairs[index] + width, [&](int column) {
+  write_normed(width, pairing.epsilon, pairing.hidden_gain, pairing.pairs[index] + width, [&](int column) {
     if (row.position == 0) return float4{};
     // Rounded as a kept state is, so that it does not matter where a step began.
     return unpack_bf16(

@@ -21,6 +21,7 @@ struct Pairing {
   NormedRows previous;  // with the final norm
   const float* embedding_gain = nullptr;
   const float* hidden_gain = nullptr;
+  float epsilon = 0;  // of those two norms
   HiddenStates kept;
   Rows<Bf16> pairs;
   Rows<float> zeroed;

@@ -16,9 +16,12 @@ HostEntries::HostEntries(size_t entry_bytes, size_t num_expected)
     : entry_bytes_(entry_bytes), num_expected_(num_expected) {}
 
 void HostEntries::add_slab(size_t num_entries) {
-  const std::shared_future<Slab> slab = std::async(std::launch::async, [bytes = num_entries * entry_bytes_] {
+  int card = 0;
+  check(cudaGetDevice(&card), "pinning host memory");
+  const size_t bytes = num_entries * entry_bytes_;
+  const std::shared_future<Slab> slab = std::async(std::launch::async, [card, bytes] {
     void* memory = nullptr;
-    if (cudaMallocHost(&memory, bytes) == cudaSuccess)
+    if (cudaSetDevice(card) == cudaSuccess && cudaMallocHost(&memory, bytes) == cudaSuccess)
       return Slab{PinnedBytes(static_cast<std::byte*>(memory))};
     return Slab{.ordinary = std::make_unique_for_overwrite<std::byte[]>(bytes)};
   });

@@ -16,10 +16,11 @@ __global__ void choose_kernel(const StepCounts* counts, FeedForwardShape shape, 
   const int num_rows = counts->rows;
   wait_for_predecessor();
   if (row >= num_rows) return;
-  const Choice choice = choose_experts(scores[row], shape);
+  const Choice choice = as_held(choose_experts(scores[row], shape), shape);
   const int lane = lane_index();
   if (lane > shape.num_chosen) return;
-  const int place = lane < shape.num_chosen
+  // Another rank's expert names the shared one's result, which is there to be given no weight.
+  const int place = lane < shape.num_chosen && choice.expert != kNotHeld
                         ? atomicAdd(routing.expert_counts + choice.expert * kExpertCountStride, 1)
                         : row;
   routing.pairs[row][lane] = {choice.expert, place, choice.weight};
@@ -54,7 +55,7 @@ __global__ void __launch_bounds__(kMaxExperts)
   if (index == kMaxExperts - 1) *routing.num_tiles = first_tile + num_tiles;
   for (int i = index; i < num_counters; i += gridDim.x * kMaxExperts) routing.progress[i] = 0;
   __syncthreads();
-  if (!has_pair) return;
+  if (!has_pair || pair.expert == kNotHeld) return;
   own->place = first_rows[pair.expert] + pair.place;
   routing.sources[first_rows[pair.expert] + pair.place] = row;
 }

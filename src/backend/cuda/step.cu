@@ -38,16 +38,17 @@ __global__ void __launch_bounds__(1024)
   }
 }
 
-__global__ void embed_kernel(DeviceStep step, Weights table, Rotations rotations, Rows<float> residual) {
+__global__ void embed_kernel(DeviceStep step, Weights table, float scale, Rotations rotations,
+                             Rows<float> residual) {
   release_successor();
   const int index = blockIdx.x;
   const ResolvedRow row = index < step.counts->rows ? step.rows[index] : ResolvedRow{};
   const PictureRow picture = step.picture_row(index);
   for (int column = 4 * threadIdx.x; column < table.columns(); column += 4 * blockDim.x) {
-    store_as(residual[index] + column,
-             picture.embedding < 0
-                 ? load_four(table, row.token, column)
-                 : unpack_bf16(load_as<uint2>(step.embeddings[picture.embedding] + column)));
+    const float4 four = picture.embedding < 0
+                            ? load_four(table, row.token, column)
+                            : unpack_bf16(load_as<uint2>(step.embeddings[picture.embedding] + column));
+    store_as(residual[index] + column, four * scale);
   }
   for (int pair = threadIdx.x; pair < rotations.turns.stride; pair += blockDim.x) {
     const auto [time, down, across] = picture.shift.axes;
@@ -65,10 +66,10 @@ void resolve_step(const Gpu& gpu, const PinnedPlan& plan, const DeviceStep& step
                          plan, step);
 }
 
-void embed_rows(const Gpu& gpu, const DeviceStep& step, int num_rows, const Weights& table,
+void embed_rows(const Gpu& gpu, const DeviceStep& step, int num_rows, const Weights& table, float scale,
                 const Rotations& rotations, Rows<float> residual) {
   // It does not overlap the resolving kernel, so later kernels may read the step before they wait.
-  launch<embed_kernel>(gpu, {.grid = dim3(num_rows), .threads = 512, .overlaps = false}, step, table,
+  launch<embed_kernel>(gpu, {.grid = dim3(num_rows), .threads = 512, .overlaps = false}, step, table, scale,
                        rotations, residual);
 }
 

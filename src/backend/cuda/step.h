@@ -129,7 +129,7 @@ struct Rotations {
 };
 
 // Looks up the rows' embeddings, and works out their rotations once for all layers.
-void embed_rows(const Gpu& gpu, const DeviceStep& step, int num_rows, const Weights& table,
+void embed_rows(const Gpu& gpu, const DeviceStep& step, int num_rows, const Weights& table, float scale,
                 const Rotations& rotations, Rows<float> residual);
 
 }  // namespace qwick::cuda

@@ -162,7 +162,7 @@ void StepQueue::begin(const StepPlan& plan) {
 
 void StepQueue::end(Rows<float> logits, const TokenMasks& masks) {
   InFlight& step = in_flight_[num_ended_++ % in_flight_.size()];
-  if (const int num_rows = shape_.counts.logit_rows; num_rows > 0) {
+  if (const int num_rows = shape_.counts.logit_rows; num_rows > 0 && logits.values != nullptr) {
     sampler_.logits = logits;
     if (wants_logprobs_) find_top_logprobs(gpu_, sampler_, num_rows);
     if (has_biases_) apply_biases(gpu_, sampler_, num_rows);

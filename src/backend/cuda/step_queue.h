@@ -18,6 +18,7 @@ class StepQueue {
   StepQueue(const Gpu& gpu, const ModelConfig& config, const StepLimits& limits, Arena& arena);
 
   void begin(const StepPlan& plan);
+  // With no logits it draws nothing.
   void end(Rows<float> logits, const TokenMasks& masks);
   std::vector<TokenResult> collect();
 

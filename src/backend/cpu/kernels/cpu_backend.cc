@@ -11,6 +11,7 @@
 #include "backend/cpu/kernels/rates.h"
 #include "backend/cpu/kernels/sampling.h"
 #include "backend/cpu/kernels/vision.h"
+#include "backend/ranks.h"
 #include "base/host_limits.h"
 
 HWY_BEFORE_NAMESPACE();
@@ -41,9 +42,18 @@ class CpuBackend : public Backend {
   }
 
   DeviceMemory memory() const override {
+    if (ranks_ != nullptr) return least_memory_;
     const HostMemory host = host_memory();
     return {host.total_bytes, host.free_bytes};
   }
+
+  void join(Ranks& ranks) override {
+    const auto [total_bytes, free_bytes] = memory();
+    const int num_sharing = ranks.rank_on_machine().count;
+    least_memory_ = ranks.least({total_bytes / num_sharing, free_bytes / num_sharing});
+    ranks_ = &ranks;
+  }
+  Ranks* ranks() const override { return ranks_; }
 
   DeviceRates measure_rates() override { return measure_host_rates(extensions_, pool_); }
 
@@ -127,17 +137,16 @@ class CpuBackend : public Backend {
   }
 
   void end_step(Activations& logits, const TokenMasks& masks) override {
-    const std::span rows = step_.logit_rows();
-    row_masks_.assign(rows.size(), nullptr);
-    for (size_t i = 0; i < masks.logit_rows.size(); ++i) {
-      row_masks_[masks.logit_rows[i]] = &masks.words[i * ceil_div(config_.vocab_size, 32)];
+    std::vector<TokenResult>& results = uncollected_.emplace(step_.logit_rows().size());
+    const std::span bytes = std::as_writable_bytes(std::span(results));
+    if (config_.rank.leads()) draw(logits, masks, results);
+    if (ranks_ != nullptr && !results.empty()) {
+      if (config_.rank.leads()) {
+        ranks_->send(bytes);
+      } else {
+        std::ranges::copy(ranks_->receive().first(bytes.size()), bytes.begin());
+      }
     }
-    std::vector<TokenResult>& results = uncollected_.emplace(rows.size());
-    pool_.for_each(static_cast<int>(rows.size()), [&](int index, int thread) {
-      float* scratch = sampling_scratch_.data() + thread * sampling_scratch_size(config_.vocab_size);
-      results[index] = sample(rows[index], std::span(rows_of(logits).row(index), config_.vocab_size),
-                              row_masks_[index], step_, scratch);
-    });
     step_.finish(results);
   }
 
@@ -152,13 +161,14 @@ class CpuBackend : public Backend {
     pool_.for_each_in_runs(step_.num_rows(), [&](int row, int) {
       embed_row(step_, row, packed(table), rows_of(residual).row(row));
     });
+    if (config_.rank.count > 1) divide_among_ranks(rows_of(residual));
   }
 
   void norm_project(const Activations& residual, const Norm& norm, const Matrix& weights, const Vector* bias,
                     Activations& out) override {
     const Operand in = input_for(weights, step_.num_rows());
     pool_.for_each_in_runs(in.num_rows(), [&](int row, int) {
-      in.put_normed(row, rows_of(residual).row(row), floats_of(&norm), config_.norm_epsilon);
+      in.put_normed(row, rows_of(residual).row(row), floats_of(&norm), config_.residual_epsilon());
     });
     project(in, packed(weights), {rows_of(out).row(0), rows_of(out).stride, false, floats_of(bias)}, pool_);
   }
@@ -203,7 +213,8 @@ class CpuBackend : public Backend {
     const auto input = [&](const Matrix& weights) {
       const Operand in = input_for(weights, static_cast<int>(rows.size()));
       pool_.for_each_in_runs(in.num_rows(), [&](int index, int) {
-        in.put_normed(index, rows_of(residual).row(rows[index].row), floats_of(&norm), config_.norm_epsilon);
+        in.put_normed(index, rows_of(residual).row(rows[index].row), floats_of(&norm),
+                      config_.residual_epsilon());
       });
       return in;
     };
@@ -212,11 +223,24 @@ class CpuBackend : public Backend {
       draft->refine(input(draft->exact()), rows_of(logits), pool_);
   }
 
+  void average(Activations& residual) override {
+    const FloatRows& rows = rows_of(residual);
+    if (ranks_ != nullptr) ranks_->sum({rows.row(0), step_.num_rows() * rows.stride});
+    divide_among_ranks(rows);
+  }
+
+  void gather_logits(const Activations& own, Activations& logits) override {
+    const int num_rows = static_cast<int>(step_.logit_rows().size());
+    if (ranks_ == nullptr || num_rows == 0) return;
+    ranks_->gather({rows_of(own).row(0), rows_of(own).stride}, num_rows, config_.vocab_size,
+                   {rows_of(logits).row(0), rows_of(logits).stride});
+  }
+
   void pair_with_previous(const Matrix& table, const Activations& residual, const PairingNorms& norms,
                           const HiddenCache& cache, Activations& pairs, Activations& out) override {
     const HiddenStates states = hidden_states(residual, norms.final, cache);
     pool_.for_each_in_runs(step_.num_rows(), [&](int row, int) {
-      states.pair(row, packed(table), norms, rows_of(pairs).row(row));
+      states.pair(row, packed(table), norms, config_.norm_epsilon, rows_of(pairs).row(row));
       std::fill_n(rows_of(out).row(row), rows_of(out).width, 0);
     });
   }
@@ -258,8 +282,27 @@ class CpuBackend : public Backend {
     return cache;
   }
 
+  void draw(Activations& logits, const TokenMasks& masks, std::span<TokenResult> results) {
+    const std::span rows = step_.logit_rows();
+    row_masks_.assign(rows.size(), nullptr);
+    for (size_t i = 0; i < masks.logit_rows.size(); ++i) {
+      row_masks_[masks.logit_rows[i]] = &masks.words[i * ceil_div(config_.vocab_size, 32)];
+    }
+    pool_.for_each(static_cast<int>(rows.size()), [&](int index, int thread) {
+      float* scratch = sampling_scratch_.data() + thread * sampling_scratch_size(config_.vocab_size);
+      results[index] = sample(rows[index], std::span(rows_of(logits).row(index), config_.vocab_size),
+                              row_masks_[index], step_, scratch);
+    });
+  }
+
+  void divide_among_ranks(const FloatRows& rows) {
+    pool_.for_each_in_runs(step_.num_rows(), [&](int row, int) HWY_ATTR {
+      scale(rows.row(row), config_.residual_scale(), nullptr, rows.width, rows.row(row));
+    });
+  }
+
   HiddenStates hidden_states(const Activations& residual, const Norm& norm, const HiddenCache& cache) const {
-    return {step_, rows_of(residual), norm, config_.norm_epsilon, LazyCache<HiddenCache>::of(cache)};
+    return {step_, rows_of(residual), norm, config_.residual_epsilon(), LazyCache<HiddenCache>::of(cache)};
   }
 
   Operand input_for(const Matrix& weights, int num_rows) const {
@@ -269,6 +312,8 @@ class CpuBackend : public Backend {
   const char* instruction_set_;
   Extensions extensions_;
   ThreadPool pool_;
+  Ranks* ranks_ = nullptr;
+  DeviceMemory least_memory_;
   ModelConfig config_;
   StepLimits limits_;
   std::vector<KnownCache> caches_;

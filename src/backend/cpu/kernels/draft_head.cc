@@ -24,6 +24,7 @@ DraftHead::DraftHead(const StoredMatrix& coarse, const PackedMatrix& exact, Exte
                      ThreadPool& pool)
     : PackedMatrix(coarse, extensions, pool),
       exact_(exact),
+      num_outputs_(coarse.rows()),
       peaks_(static_cast<size_t>(pool.num_threads()) * num_panels()),
       is_wanted_(num_panels()) {
   wanted_.reserve(num_panels());
@@ -34,7 +35,7 @@ void DraftHead::refine(const Operand& in, const FloatRows& logits, ThreadPool& p
     const std::span peaks =
         std::span(peaks_).subspan(static_cast<size_t>(thread) * num_panels(), num_panels());
     for (int panel = 0; panel < num_panels(); ++panel) {
-      const float* values = logits.row(row) + std::min(panel * kPanelWidth, logits.width - kPanelWidth);
+      const float* values = logits.row(row) + std::min(panel * kPanelWidth, num_outputs_ - kPanelWidth);
       Floats largest = load(values);
       for (int i = kLanes; i < kPanelWidth; i += kLanes) largest = hn::Max(largest, load(values + i));
       const float peak = hn::ReduceMax(kFloats, largest);

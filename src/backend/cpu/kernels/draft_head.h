@@ -25,6 +25,7 @@ class DraftHead : public PackedMatrix {
 
  private:
   const PackedMatrix& exact_;
+  int num_outputs_;
   // Scratch.
   mutable std::vector<std::pair<float, int>> peaks_;  // [threads, panels]: largest logit, and panel
   mutable std::vector<std::atomic<bool>> is_wanted_;  // [panels]

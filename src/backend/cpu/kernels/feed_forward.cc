@@ -23,7 +23,7 @@ size_t inner_values(const ModelConfig& config, int max_rows) {
 FeedForward::FeedForward(const ModelConfig& config, int max_rows, ThreadPool& pool)
     : shape_(config.feed_forward),
       hidden_size_(config.hidden_size),
-      epsilon_(config.norm_epsilon),
+      epsilon_(config.residual_epsilon()),
       pool_(pool),
       dense_input_(static_cast<size_t>(max_rows) * hidden_size_),
       routed_input_(max_choices(config, max_rows) * hidden_size_),
@@ -75,7 +75,7 @@ void FeedForward::run_experts(int num_rows, const float* gains, const FloatRows&
     for (int i = 0; i < group.count; ++i)
       part.put_normed(i, residual.row(sorted_rows_[group.first + i]), gains, epsilon_);
   });
-  run_dense(num_rows, gains, shared, shared_weights_.data(), residual);
+  if (shape_.adds_shared_expert()) run_dense(num_rows, gains, shared, shared_weights_.data(), residual);
   add_routed(in, routed, residual);
 }
 
@@ -105,10 +105,12 @@ void FeedForward::sort_choices(int num_rows) {
   std::array<int, kMaxExperts> places{};
   groups_.clear();
   for (int expert = 0, first = 0; expert < shape_.num_experts; first += counts[expert++]) {
+    if (!shape_.holds(expert)) counts[expert] = 0;
     places[expert] = first;
-    if (counts[expert] > 0) groups_.push_back({expert, first, counts[expert]});
+    if (counts[expert] > 0) groups_.push_back({expert - shape_.held.first, first, counts[expert]});
   }
   for (int i = 0; i < num_choices; ++i) {
+    if (!shape_.holds(choices_[i].expert)) continue;
     const int place = places[choices_[i].expert]++;
     sorted_rows_[place] = i / shape_.num_chosen;
     sorted_weights_[place] = choices_[i].weight;

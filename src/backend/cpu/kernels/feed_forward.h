@@ -28,7 +28,7 @@ class FeedForward {
   };
   // The choices that name one expert, as a range of the sorted ones.
   struct Group {
-    int expert = 0;
+    int expert = 0;  // among those that this rank holds
     int first = 0;
     int count = 0;
   };

@@ -42,10 +42,11 @@ void HiddenStates::keep(ThreadPool& pool) const {
   }
 }
 
-void HiddenStates::pair(int row, const PackedMatrix& table, const PairingNorms& norms, float* out) const {
+void HiddenStates::pair(int row, const PackedMatrix& table, const PairingNorms& norms, float pair_epsilon,
+                        float* out) const {
   const int width = residual.width;
   embed_row(step, row, table, out);
-  scale(out, inverse_rms(out, width, epsilon), floats_of(&norms.embedding), width, out);
+  scale(out, inverse_rms(out, width, pair_epsilon), floats_of(&norms.embedding), width, out);
 
   float* previous = out + width;
   if (row > step.sequence_of(row).first_row) {
@@ -56,7 +57,7 @@ void HiddenStates::pair(int row, const PackedMatrix& table, const PairingNorms& 
   } else {
     std::fill_n(previous, width, 0);
   }
-  scale(previous, inverse_rms(previous, width, epsilon), floats_of(&norms.hidden), width, previous);
+  scale(previous, inverse_rms(previous, width, pair_epsilon), floats_of(&norms.hidden), width, previous);
 }
 
 }  // namespace qwick::cpu::HWY_NAMESPACE

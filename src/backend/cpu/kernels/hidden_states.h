@@ -17,12 +17,13 @@ struct HiddenStates {
   const StepState& step;
   const FloatRows& residual;
   const Norm& final_norm;
-  float epsilon;
+  float epsilon;  // of the final norm
   const LazyCache<HiddenCache>& cache;
 
   void keep(ThreadPool& pool) const;
   // Writes a row's embedding and the hidden state before it, each with its norm, side by side.
-  void pair(int row, const PackedMatrix& table, const PairingNorms& norms, float* out) const;
+  void pair(int row, const PackedMatrix& table, const PairingNorms& norms, float pair_epsilon,
+            float* out) const;
 
  private:
   uint16_t* entry(int slot, int position) const;

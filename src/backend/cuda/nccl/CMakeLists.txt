@@ -1,0 +1,10 @@
+# A module that only several ranks load. A machine without NCCL builds the rest.
+find_path(NCCL_INCLUDE_DIR nccl.h HINTS ${CUDAToolkit_INCLUDE_DIRS})
+find_library(NCCL_LIBRARY nccl HINTS ${CUDAToolkit_LIBRARY_DIR})
+if(NCCL_INCLUDE_DIR AND NCCL_LIBRARY)
+  add_library(qwick_nccl MODULE nccl_collectives.cc)
+  target_include_directories(qwick_nccl SYSTEM PRIVATE ${NCCL_INCLUDE_DIR})
+  target_link_libraries(qwick_nccl PRIVATE qwick_base CUDA::toolkit ${NCCL_LIBRARY})
+  target_link_options(qwick_nccl PRIVATE -Wl,--no-undefined)
+  add_dependencies(qwick_backend qwick_nccl)
+endif()

@@ -1,0 +1,10 @@
+# A module that only several ranks load. A machine without MPI builds the rest.
+set(MPI_CXX_SKIP_MPICXX ON CACHE BOOL "" FORCE)
+find_package(MPI QUIET COMPONENTS CXX)
+if(MPI_FOUND)
+  add_library(qwick_mpi MODULE mpi_ranks.cc)
+  target_link_libraries(qwick_mpi PRIVATE qwick_base MPI::MPI_CXX)
+  target_link_options(qwick_mpi PRIVATE -Wl,--no-undefined)
+  add_library(qwick_loopback MODULE loopback.cc)
+  add_dependencies(qwick_backend qwick_mpi qwick_loopback)
+endif()

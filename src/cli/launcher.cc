@@ -1,0 +1,111 @@
+#include "cli/launcher.h"
+
+#include <fcntl.h>
+#include <spdlog/spdlog.h>
+#include <sys/prctl.h>
+#include <sys/wait.h>
+#include <unistd.h>
+
+#include <cstring>
+#include <fstream>
+
+#include "base/error.h"
+#include "base/module.h"
+
+namespace qwick {
+namespace {
+
+// In place of SIGINT, on which mpirun would end the ranks as if they had failed.
+constexpr int kStopSignal = SIGUSR2;
+constexpr int kNoLauncherStatus = 127;
+constexpr int kSignalStatus = 128;  // plus the signal that ended a rank
+
+std::vector<std::string> launch_command(int count) {
+  // The ranks stay on this machine, whatever a batch system has allotted, and talk through shared memory.
+  std::vector<std::string> words = {
+      "mpirun", "--quiet", "--allow-run-as-root", "--oversubscribe", "--bind-to", "none", "--stdin",
+      "none",   "-np",     std::to_string(count)};
+  for (const auto& [name, value] : {std::pair{"plm", "isolated"},
+                                    {"ras", "^slurm,gridengine"},
+                                    {"oob_tcp_if_include", "lo"},
+                                    {"pml", "ob1"},
+                                    {"btl", "self,vader"},
+                                    {"mpi_yield_when_idle", "1"}}) {
+    words.insert(words.end(), {"--mca", name, value});
+  }
+  const char* preloaded = std::getenv("LD_PRELOAD");
+  words.insert(words.end(), {"-x", fmt::format("LD_PRELOAD={}", preloaded != nullptr ? preloaded : "")});
+  words.push_back(std::filesystem::read_symlink("/proc/self/exe"));
+  std::ifstream own("/proc/self/cmdline");
+  own.ignore(std::numeric_limits<std::streamsize>::max(), '\0');
+  for (std::string word; std::getline(own, word, '\0');) words.push_back(word);
+  return words;
+}
+
+pid_t start_launcher(std::vector<std::string> words, const sigset_t& mask) {
+  std::vector<char*> arguments(words.size() + 1);
+  std::ranges::transform(words, arguments.begin(), [](std::string& word) { return word.data(); });
+  // By its descriptor, since LD_PRELOAD cannot hold a path with a space.
+  const std::filesystem::path guard = find_module(kMpiModule).replace_filename("libqwick_loopback.so");
+  const int descriptor = open(guard.c_str(), O_RDONLY);
+  if (descriptor < 0) throw Error("cannot read {}: {}", guard.string(), std::strerror(errno));
+  setenv("LD_PRELOAD", fmt::format("/proc/self/fd/{}", descriptor).c_str(), 1);
+  setenv("NCCL_SOCKET_IFNAME", "lo", 0);
+
+  const pid_t parent = getpid();
+  const pid_t child = fork();
+  if (child < 0) throw Error("cannot start the ranks: {}", std::strerror(errno));
+  if (child > 0) return child;
+  setsid();  // so that Ctrl-C reaches only the parent
+  prctl(PR_SET_PDEATHSIG, SIGTERM);
+  sigprocmask(SIG_SETMASK, &mask, nullptr);
+  if (getppid() == parent) execvp(arguments[0], arguments.data());
+  _exit(kNoLauncherStatus);
+}
+
+}  // namespace
+
+bool must_start_ranks(int count) {
+  return count > 1 && num_launched_ranks() == 1 && std::ranges::count(kRankCounts, count) > 0;
+}
+
+void run_own_ranks(int count) {
+  sigset_t awaited;
+  sigset_t before;
+  sigemptyset(&awaited);
+  for (const int signal : {SIGINT, SIGTERM, SIGCHLD}) sigaddset(&awaited, signal);
+  std::signal(SIGCHLD, SIG_DFL);
+  sigprocmask(SIG_BLOCK, &awaited, &before);
+
+  const pid_t launcher = start_launcher(launch_command(count), before);
+  int status = 0;
+  while (waitpid(launcher, &status, WNOHANG) == 0) {
+    if (const int signal = sigwaitinfo(&awaited, nullptr); signal == SIGINT || signal == SIGTERM)
+      kill(launcher, signal == SIGINT ? kStopSignal : kRankDrainSignal);
+  }
+  if (WIFSIGNALED(status)) throw Error("mpirun was ended by signal {}", WTERMSIG(status));
+  status = WEXITSTATUS(status);
+  if (status == kNoLauncherStatus)
+    throw Error("--tensor-parallel-size needs Open MPI's mpirun, which is not in PATH. Install openmpi-bin");
+  if (status > kSignalStatus) throw Error("a rank was ended by signal {}", status - kSignalStatus);
+  if (status != 0) std::exit(1);  // the rank has said why
+}
+
+std::unique_ptr<Ranks> become_rank(int count) {
+  if (count == 1 || num_launched_ranks() == 1) return nullptr;
+  std::unique_ptr<Ranks> ranks = open_ranks();
+  if (ranks->rank().leads()) {
+    if (const int num_met = ranks->rank().count; num_met != count) {
+      throw Error(
+          "--tensor-parallel-size is {}, but MPI has {} rank{}{}", count, num_met, num_met == 1 ? "" : "s",
+          num_met == 1 ? ". Use the mpirun of the MPI that qwick was built with, or srun --mpi=pmix" : "");
+    }
+    std::signal(kStopSignal, [](int /*signal*/) { kill(getpid(), SIGINT); });
+  } else {
+    for (const int signal : {kStopSignal, kRankDrainSignal}) std::signal(signal, SIG_IGN);
+    spdlog::set_level(spdlog::level::err);
+  }
+  return ranks;
+}
+
+}  // namespace qwick

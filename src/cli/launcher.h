@@ -1,0 +1,25 @@
+#pragma once
+
+// How the ranks of `qwick serve` start and end. If one fails, the launcher ends the others.
+
+#include <csignal>
+#include <memory>
+
+#include "backend/ranks.h"
+
+namespace qwick {
+
+// Launchers send SIGTERM when a rank has failed, so it must stop the server at once. They pass this one on.
+constexpr int kRankDrainSignal = SIGUSR1;
+
+// Whether no launcher has. For a count that no model takes they would only be refused.
+bool must_start_ranks(int count);
+
+// Runs this program's command line as so many ranks, under mpirun. Returns once SIGINT or SIGTERM has stopped
+// them, and exits with status 1 or throws if they end in any other way.
+void run_own_ranks(int count);
+
+// Null if this process works alone. Otherwise only rank 0 goes on logging all that it does.
+std::unique_ptr<Ranks> become_rank(int count);
+
+}  // namespace qwick
