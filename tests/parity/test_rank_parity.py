@@ -97,7 +97,7 @@ def test_drafts(tmp_path):
 
 def test_norms_keep_their_epsilon(tmp_path):
     """With a large one, so that a residual stream on the wrong scale would show."""
-    config = hybrid("Qwen3.5-0.8B", 1, rms_norm_eps=0.5)
+    config = hybrid("Qwen3.5-0.8B", 1, rms_norm_eps=0.5, vocab_size=1024)
     write_random_checkpoint(config, tmp_path / "model", with_mtp=True)
     assert_passes(
         "epsilon", DraftComparison(tmp_path / "model", config, DEVICE, tmp_path, num_ranks=2).findings()
