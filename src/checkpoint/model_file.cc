@@ -1,6 +1,7 @@
 #include "checkpoint/model_file.h"
 
 #include "base/error.h"
+#include "base/utf16.h"
 
 namespace qwick {
 
@@ -10,6 +11,8 @@ std::unique_ptr<MappedFile> map_model_file(const std::filesystem::path& path) {
     throw Error("{} is a Git LFS pointer, not the file itself: run `git lfs pull` in its folder",
                 path.string());
   }
+  if ((path.extension() == ".json" || path.extension() == ".jinja") && is_utf16(file->text()))
+    throw Error("{} is in UTF-16: save it as UTF-8", path.string());
   return file;
 }
 

@@ -74,6 +74,8 @@ LoadedModel::LoadedModel(const ModelOptions& options, Ranks* ranks) : share_(opt
 
 void LoadedModel::choose_attachments(const ModelOptions& options) {
   const VisionModel* vision = checkpoint().vision();
+  if (vision == nullptr && why_tower_is_unwanted(options).empty())
+    spdlog::info("Pictures: refused, since {}", checkpoint().why_no_vision());
   served_.attachments = can_see() ? make_opener(options.attachments, vision->config,
                                                 engine_->plan().max_picture_tokens, engine_->max_length())
                                   : AttachmentOpener(vision == nullptr ? checkpoint().why_no_vision()

@@ -7,6 +7,7 @@
 #include <nlohmann/json.hpp>
 #include <unordered_map>
 
+#include "base/utf16.h"
 #include "server/api_error.h"
 #include "server/encoded_strings.h"
 #include "server/limits.h"
@@ -130,6 +131,7 @@ Field::Field(const Json* value, const Field* parent, std::string_view key, std::
       index_(index) {}
 
 Field Field::parse(std::string_view body) {
+  if (is_utf16(body)) throw ApiError(400, "the request body is in UTF-16, but must be in UTF-8");
   SplitJson split = take_encoded_strings(body);
   if (!split.strings.empty()) body = split.rest;
   if (body.size() > kMaxParsedBytes) {

@@ -130,6 +130,8 @@ def test_the_client_raises_the_error(client):
         (b'{"prompt": "\xff"}', "UTF-8"),
         (b'{"prompt": "\\ud83', "not valid JSON"),
         (b'{"prompt": "a", "temperature": 1e999}', "overflow"),
+        ('{"prompt": "a"}'.encode("utf-16"), "in UTF-16"),
+        ('{"prompt": "a"}'.encode("utf-16-be"), "in UTF-16"),
         (b'["a"]', "must be a JSON object"),
         (b"[" * 100_000, "nested more than 128"),
         (b"[" + b"0," * 9_000_000, "more than 8388608 JSON values"),
