@@ -1,9 +1,12 @@
 #include "text/tokenizer.h"
 
+#include <algorithm>
 #include <bitset>
+#include <future>
 #include <unordered_map>
 
 #include "base/error.h"
+#include "base/host_limits.h"
 #include "text/byte_pair_encoder.h"
 #include "text/detokenizer.h"
 #include "text/split_pattern.h"
@@ -14,6 +17,16 @@ namespace qwick {
 namespace {
 
 constexpr size_t kMaxTextBytes = size_t{64} << 20;
+constexpr size_t kThreadBytes = size_t{64} << 10;  // of text, which take far longer than starting a thread
+constexpr int kMostThreads = 4;
+constexpr size_t kFewestSpanBytes = 256;  // a shorter one is not worth setting aside for them
+
+// Text between added tokens that no cache holds.
+struct Span {
+  std::string_view text;
+  ptrdiff_t place = 0;  // how many other tokens come before it
+  std::vector<TokenId> tokens;
+};
 
 class AddedTokenTrie {
  public:
@@ -116,21 +129,56 @@ struct Tokenizer::Tables {
     if (const size_t offset = find_invalid_utf8(text); offset != std::string_view::npos) {
       throw InvalidRequest("the text is not valid UTF-8 at byte {}", offset);
     }
-    PieceEncoder pieces(patterns, encoder);
     const auto is_allowed = [&](TokenId token, size_t begin, size_t end) {
       return !encoder.is_special(token) || !marks.has_mark(begin, end);
     };
-    raw_tokens.split(text, tokens, is_allowed, [&](std::string_view raw) {
-      if (raw.empty() || (cache != nullptr && cache->append(raw, tokens, owner))) return;
-      const size_t first = tokens.size();
-      const std::string composed = uses_nfc ? to_nfc(raw) : std::string();
-      normalized_tokens.split(
-          uses_nfc ? composed : raw, tokens, [](TokenId, size_t, size_t) { return true; },
-          [&](std::string_view plain) { pieces.encode(plain, tokens); });
-      if (cache != nullptr) cache->remember(raw, std::span(tokens).subspan(first), owner);
+    std::vector<TokenId> known;
+    std::vector<Span> spans;
+    PieceEncoder pieces(patterns, encoder);
+    raw_tokens.split(text, known, is_allowed, [&](std::string_view raw) {
+      if (raw.empty() || (cache != nullptr && cache->append(raw, known, owner))) return;
+      if (raw.size() >= kFewestSpanBytes) return spans.push_back({raw, std::ssize(known)});
+      const size_t first = known.size();
+      encode_span(raw, pieces, known);
+      if (cache != nullptr) cache->remember(raw, std::span(known).subspan(first), owner);
     });
+    encode_spans(spans);
+    auto copied = known.begin();
+    for (const Span& span : spans) {
+      if (cache != nullptr) cache->remember(span.text, span.tokens, owner);
+      tokens.insert(tokens.end(), copied, known.begin() + span.place);
+      tokens.insert(tokens.end(), span.tokens.begin(), span.tokens.end());
+      copied = known.begin() + span.place;
+    }
+    tokens.insert(tokens.end(), copied, known.end());
   }
 
+  void encode_span(std::string_view raw, PieceEncoder& pieces, std::vector<TokenId>& tokens) const {
+    const std::string composed = uses_nfc ? to_nfc(raw) : std::string();
+    normalized_tokens.split(
+        uses_nfc ? composed : raw, tokens, [](TokenId, size_t, size_t) { return true; },
+        [&](std::string_view plain) { pieces.encode(plain, tokens); });
+  }
+
+  // The time goes on waiting for the tables' memory, so a long conversation that is new takes several
+  // threads.
+  void encode_spans(std::span<Span> spans) const {
+    std::atomic<size_t> num_taken = 0;
+    const auto work = [&] {
+      PieceEncoder pieces(patterns, encoder);
+      for (size_t i = num_taken++; i < spans.size(); i = num_taken++)
+        encode_span(spans[i].text, pieces, spans[i].tokens);
+    };
+    size_t num_bytes = 0;
+    for (const Span& span : spans) num_bytes += span.text.size();
+    std::vector<std::future<void>> helpers;
+    while (helpers.size() + 1 < std::min({num_bytes / kThreadBytes, spans.size(), max_threads}))
+      helpers.push_back(std::async(std::launch::async, work));
+    work();
+    for (std::future<void>& helper : helpers) helper.get();
+  }
+
+  const size_t max_threads = std::min(usable_cores(), kMostThreads);
   BytePairEncoder encoder;
   std::vector<SplitPattern> patterns;
   bool uses_nfc;

@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <array>
+#include <cstring>
 #include <vector>
 
 namespace qwick {
@@ -30,6 +31,16 @@ Sequence scan(std::string_view bytes) {
     highest = 0xBF;
   }
   return {size, Sequence::kComplete};
+}
+
+// The offset of the first byte from `offset` on that is not ASCII, or the size.
+size_t skip_ascii(std::string_view bytes, size_t offset) {
+  for (uint64_t word = 0; offset + sizeof(word) <= bytes.size(); offset += sizeof(word)) {
+    std::memcpy(&word, &bytes[offset], sizeof(word));
+    if ((word & 0x8080808080808080) != 0) break;
+  }
+  while (offset < bytes.size() && static_cast<unsigned char>(bytes[offset]) < 0x80) ++offset;
+  return offset;
 }
 
 int combining_class(utf8proc_int32_t code) { return utf8proc_get_property(code)->combining_class; }
@@ -67,7 +78,7 @@ bool is_inert(char32_t code) {
 }  // namespace
 
 size_t find_invalid_utf8(std::string_view bytes) {
-  for (size_t offset = 0; offset < bytes.size();) {
+  for (size_t offset = 0; (offset = skip_ascii(bytes, offset)) < bytes.size();) {
     const Sequence sequence = scan(bytes.substr(offset));
     if (sequence.state != Sequence::kComplete) return offset;
     offset += sequence.size;
@@ -124,6 +135,7 @@ std::string to_nfc(std::string_view text) {
     const Character character = first_character(text.substr(offset));
     if (is_inert(character.code)) {
       if (needs_work) normalize_up_to(offset);
+      if (character.size == 1) offset = skip_ascii(text, offset) - 1;
       last_inert = offset;
     } else {
       needs_work = true;

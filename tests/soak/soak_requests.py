@@ -1,8 +1,10 @@
 """What the soak asks, and how it reads each API's answer. It needs no client library."""
 
+import base64
 import json
 import math
 import random
+import re
 
 from support.apis import Reply, function_tool, to_messages, to_responses
 from support.program import tiny_cases
@@ -12,6 +14,10 @@ APIS = {CHAT: dict, RESPONSES: to_responses, MESSAGES: to_messages}
 SECRET = "zebra"  # in many prompts, and in no log
 WORDS = "the old red fox ran over a small hill and then sat by one green tree near its house".split()  # noqa: SIM905
 ENDINGS = {"completed": "stop", "incomplete": "length", "end_turn": "stop", "max_tokens": "length"}
+
+
+def extend(encoded: str, number: int) -> str:
+    return base64.b64encode(base64.b64decode(encoded) + b"%d" % number).decode()
 
 
 def make_requests(count: int, seed: int) -> list[dict]:
@@ -27,7 +33,10 @@ def make_requests(count: int, seed: int) -> list[dict]:
         code = 1000 + index
         kind = ("picture", "codeword", "schema", "tools", "codeword", "call", "", "count")[index % 8]
         if kind in cases:
-            requests.append(dice.choice(cases[kind])["request"] | {"max_tokens": 200})
+            text = json.dumps(dice.choice(cases[kind])["request"] | {"max_tokens": 200})
+            # Bytes after its end make each picture one that the server has to encode anew.
+            text = re.sub(r'(?<=;base64,)[^"]+', lambda found, index=index: extend(found[0], index), text)
+            requests.append(json.loads(text))
             continue
         request = {"temperature": 0, "max_tokens": 200}
         request["chat_template_kwargs"] = {"enable_thinking": dice.random() < 0.3}

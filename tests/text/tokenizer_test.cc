@@ -77,6 +77,22 @@ TEST(Tokenizer, EncodesHugeRuns) {
               ThrowsMessage<InvalidRequest>(HasSubstr("over 4 MiB")));
 }
 
+TEST(Tokenizer, ALongConversationGivesTheTokensOfItsParts) {
+  std::ifstream file("LICENSE");
+  const std::string prose(std::istreambuf_iterator<char>(file), {});
+  std::mt19937 random(1);
+  std::string text;
+  std::vector<TokenId> expected;
+  while (text.size() < 400'000) {
+    const std::string part =
+        prose.substr(random() % prose.size(), random() % 2 == 0 ? 40 : 4000) + "e\u0301<|im_end|>";
+    text += part;
+    std::ranges::copy(tiny().encode(part), std::back_inserter(expected));
+  }
+  EXPECT_TRUE(tiny().encode(text) == expected);
+  EXPECT_THROW(tiny().encode(text + std::string(5 << 20, 'e')), InvalidRequest);
+}
+
 TEST(Tokenizer, ThreadsAgree) {
   std::ifstream file("LICENSE");
   const std::string text(std::istreambuf_iterator<char>(file), {});
