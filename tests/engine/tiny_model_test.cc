@@ -236,7 +236,7 @@ TEST(TinyModel, PicturesWithDraftsTheCacheABatchAndSmallChunksGiveThePlainReplie
   for (const bool is_cached : {false, true}) {
     const std::vector<Transcript> replies = model.serve(requests);
     for (size_t i = 0; i < requests.size(); ++i) {
-      const auto [cached_tokens, accepted, rejected, encoded] = replies[i].savings;
+      const auto [start_seconds, cached_tokens, accepted, rejected, encoded] = replies[i].savings;
       ASSERT_EQ(replies[i].tokens, expected[i].tokens);
       EXPECT_EQ(replies[i].finish, Finish::kEndToken);
       EXPECT_THAT(replies[i].logprobs,
