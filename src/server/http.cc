@@ -131,14 +131,16 @@ class HttpServer::Loop {
 
   // A connection that is not being answered gives way, so that idle and slow ones cannot keep others out.
   bool make_room() {
-    if (connections_.size() < limits_.num_connections) return true;
-    Connection* least = nullptr;
-    for (const auto& [connection, kept] : connections_) {
-      if (!connection->is_busy() && (least == nullptr || connection->worth() < least->worth()))
-        least = connection;
+    while (connections_.size() >= limits_.num_connections) {
+      Connection* least = nullptr;
+      for (const auto& [connection, kept] : connections_) {
+        if (!connection->is_busy() && (least == nullptr || connection->worth() < least->worth()))
+          least = connection;
+      }
+      if (least == nullptr) return false;
+      least->shared_from_this()->close();
     }
-    if (least != nullptr) least->shared_from_this()->close();
-    return least != nullptr;
+    return true;
   }
 
   void end_workers() {

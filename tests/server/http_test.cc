@@ -103,7 +103,8 @@ TEST(Http, TheLongestSilentConnectionGivesWayAndOneThatIsBeingAnsweredNever) {
   EXPECT_EQ(older.read(), "");
   newer.write(post("/hold"));
   EXPECT_THAT(newer.read(), StartsWith("HTTP/1.1 200"));
-  for (int i = 0; i < 3; ++i) EXPECT_THAT(Client(site, post("/")).read(), StartsWith("HTTP/1.1 503"));
+  for (int i = 0; i < 3; ++i)
+    EXPECT_THAT(held.emplace_back(site, post("/hold")).read(), StartsWith("HTTP/1.1 503"));
   EXPECT_EQ(site.hung_up.get_future().wait_for(0s), std::future_status::timeout);
 }
 

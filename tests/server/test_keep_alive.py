@@ -49,3 +49,19 @@ def test_queued_streams_get_events_that_their_clients_accept():
         assert [reply.result().content for reply in replies] == ["The answer is 42."] * 3
         for api in apis:
             api.client.close()
+
+
+def test_so_do_a_long_prefill_and_output_that_is_held_back():
+    with Server("tiny", "--max-num-batched-tokens", 8, "--no-speculation") as server:
+        (blank,) = server.post("/tokenize", {"prompt": " "})["tokens"]
+        with server.connect() as prefilling, server.connect() as held:
+            prefilling.sendall(raw_post(CHAT, {"messages": user("1 " * 16000), "stream": True}))
+            # Blanks go out only if text follows them.
+            held.sendall(raw_post(CHAT, {"messages": user("a"), "stream": True, "logit_bias": {blank: 100}}))
+            with prefilling.makefile("rb") as first, held.makefile("rb") as second:
+                assert first.readline().startswith(b"HTTP/1.1 200")
+                assert read_event(second)["choices"][0]["delta"]["role"] == "assistant"
+                server.process.send_signal(signal.SIGSTOP)
+                time.sleep(8.5)
+                server.process.send_signal(signal.SIGCONT)
+                assert [read_event(lines)["choices"][0]["delta"] for lines in (first, second)] == [{}, {}]
