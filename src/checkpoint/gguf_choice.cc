@@ -20,6 +20,10 @@ constexpr auto kUsualLabels = std::to_array<std::string_view>(
 // The tower computes in BF16.
 constexpr auto kTowerLabels = std::to_array<std::string_view>({"bf16", "f16", "f32", "q8_0"});
 
+// Of the published models that have a tower.
+constexpr auto kDenseSizes = std::to_array<std::string_view>({"0.8b", "2b", "4b", "9b", "27b"});
+constexpr auto kExpertSizes = std::to_array<std::string_view>({"35b", "122b", "397b"});
+
 // In the names of other engines' draft models.
 constexpr auto kDrafterMarks = std::to_array<std::string_view>({"dflash", "dspark", "eagle3"});
 
@@ -198,12 +202,18 @@ void expect_same_release(const GgufFile& companion, const GgufFile& model) {
   const auto title = [](const GgufFile& file) {
     return printable(base_name(file.name())) + " " + printable(file.text("general.name"));
   };
-  for (const std::regex* pattern : {&kRelease, &kSize}) {
-    const std::string given = last_match(title(companion), *pattern);
-    const std::string wanted = last_match(title(model), *pattern);
+  const auto expect_same = [&](const std::regex& pattern) {
+    const std::string given = last_match(title(companion), pattern);
+    const std::string wanted = last_match(title(model), pattern);
     if (!given.empty() && !wanted.empty() && given != wanted)
       throw Error("{} is for another model: its name says {}, not {}", companion.name(), given, wanted);
-  }
+  };
+  expect_same(kRelease);
+  // A pruned or merged model has a size of its own, and its parent's companions. Shapes tell Qwen's sizes
+  // apart, but for a dense model and one with experts that are equally wide, such as the 2B and the 35B.
+  const bool is_dense = model.text("general.architecture") == "qwen35";
+  const auto other_kind = is_dense ? std::span<const std::string_view>(kExpertSizes) : kDenseSizes;
+  if (std::ranges::count(other_kind, last_match(title(companion), kSize)) > 0) expect_same(kSize);
 }
 
 }  // namespace qwick

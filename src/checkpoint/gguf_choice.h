@@ -33,7 +33,7 @@ std::vector<std::string> rank_companions(std::span<const std::string> names, con
 std::vector<std::string> find_companions(const std::filesystem::path& model, Companion kind);
 
 // Shapes do not tell the towers of Qwen3.5-27B and Qwen3.6-27B apart. Throws Error if the two files name
-// different releases or sizes.
+// different releases, or sizes that cannot be those of a model and one derived from it.
 void expect_same_release(const GgufFile& companion, const GgufFile& model);
 
 }  // namespace qwick

@@ -37,6 +37,17 @@ const Architecture& find_architecture(const GgufFile& model) {
   model.refuse(kKey, fmt::format("one of the supported architectures: {}", fmt::join(names, ", ")));
 }
 
+// Ollama's converter gives the hybrids llama.cpp's architecture names, but other keys and tensors.
+void refuse_ollamas_layout(const GgufFile& model, const Architecture& architecture) {
+  if (model.tensors().contains("blk.0.ssm_dt") ||
+      model.has(fmt::format("{}.vision.block_count", architecture.name))) {
+    throw Error(
+        "{} is in Ollama's own layout, which is not supported. Use a GGUF file made for llama.cpp, such as "
+        "those on the Hugging Face hub",
+        model.name());
+  }
+}
+
 // The keys that share a prefix.
 class Keys {
  public:
@@ -124,6 +135,7 @@ json vocabulary_size(const GgufFile& model, const Keys& keys) {
 
 json as_config_json(const GgufFile& model) {
   const Architecture& architecture = find_architecture(model);
+  refuse_ollamas_layout(model, architecture);
   const Keys keys(model, architecture.name);
   const int num_mtp_layers = keys.count("nextn_predict_layers", 0, 0);
   const int num_layers = keys.count("block_count", num_mtp_layers + 1) - num_mtp_layers;

@@ -8,6 +8,10 @@ namespace {
 using nlohmann::json;
 using Method = Quantization::Method;
 
+constexpr const char* kScatteredGroups =
+    "groups whose columns are not neighbours are not supported. Use a checkpoint made without activation "
+    "reordering, as Qwen's own are";
+
 void read_exempt_modules(const Fields& recipe, const char* key, Quantization& quantization) {
   const json* modules = recipe.find(key);
   if (modules == nullptr) return;
@@ -41,7 +45,7 @@ Quantization read_gptq(const Fields& recipe) {
   recipe.expect("is_marlin_format", false, "Marlin's own layout is not supported");
   const json* given = recipe.find("group_size");
   if ((given == nullptr || *given != -1) && !recipe.flag("static_groups", false)) {
-    recipe.expect("desc_act", false, "groups whose columns are not neighbours are not supported");
+    recipe.expect("desc_act", false, kScatteredGroups);
   }
   const bool is_symmetric = recipe.flag("sym", true);
   if (const json* overrides = recipe.find("dynamic")) {
@@ -59,6 +63,36 @@ Quantization read_awq(const Fields& recipe) {
   return {.method = Method::kAwq, .format = read_groups(recipe, "bits")};
 }
 
+// Its tensors are GPTQ's or AWQ's, and single modules may have settings of their own.
+Quantization read_auto_round(const Fields& recipe) {
+  const std::string packing = recipe.text("packing_format");
+  const bool is_classic = packing == "auto_round:auto_gptq";
+  const bool is_awq = packing == "auto_round:auto_awq";
+  if (!is_classic && !is_awq && packing != "auto_round" && packing != "auto_round:gptqmodel") {
+    recipe.refuse("packing_format",
+                  R"("auto_round", alone or with ":auto_gptq", ":gptqmodel" or ":auto_awq")");
+  }
+  for (const char* key : {"rotation_config", "spinquant_config"}) {
+    if (recipe.section(key)) recipe.refuse(key, "empty: rotations are not supported");
+  }
+  recipe.expect("data_type", "int", "4-bit floats are not supported");
+  if (is_awq) return read_awq(recipe);
+
+  Quantization quantization{Method::kGptq, recipe.flag("sym", true), is_classic ? 1 : 0,
+                            read_groups(recipe, "bits")};
+  if (const std::optional<Fields> modules = recipe.section("extra_config")) {
+    for (const auto& entry : recipe.find("extra_config")->items()) {
+      const std::optional<Fields> module = modules->section(entry.key().c_str());
+      const int bits = module ? module->count("bits", 32, 4) : 16;
+      if (bits >= 16) continue;
+      if (bits != 4 && bits != 8) module->refuse("bits", "4, 8 or 16");
+      module->expect("data_type", "int", "4-bit floats are not supported");
+      quantization.is_symmetric &= module->flag("sym", true);
+    }
+  }
+  return quantization;
+}
+
 WeightFormat read_compressed_weights(const Fields& weights, bool is_packed) {
   if (weights.text("type", "int") == "float") {
     weights.expect("num_bits", 8, "4-bit floats are not supported");
@@ -67,8 +101,7 @@ WeightFormat read_compressed_weights(const Fields& weights, bool is_packed) {
   if (weights.find("actorder") != nullptr &&
       (*weights.find("actorder") == "group" || *weights.find("actorder") == "dynamic" ||
        *weights.find("actorder") == true)) {
-    weights.refuse("actorder",
-                   R"("weight" or null: groups whose columns are not neighbours are not supported)");
+    weights.refuse("actorder", fmt::format(R"("weight" or null: {})", kScatteredGroups));
   }
   return is_packed ? read_groups(weights, "num_bits") : WeightFormat::kInt8Row;
 }
@@ -104,8 +137,9 @@ Quantization read_quantization(const Fields& holder) {
   if (!recipe) return {};
   const std::string method = recipe->text("quant_method");
   if (method == "compressed-tensors") return read_compressed_tensors(*recipe);
+  if (method == "auto-round") return read_auto_round(*recipe);
   if (method != "fp8" && method != "gptq" && method != "awq")
-    recipe->refuse("quant_method", R"("fp8", "gptq", "awq" or "compressed-tensors")");
+    recipe->refuse("quant_method", R"("fp8", "gptq", "awq", "auto-round" or "compressed-tensors")");
   Quantization quantization =
       method == "gptq" ? read_gptq(*recipe)
       : method == "awq"
@@ -129,7 +163,7 @@ std::optional<WeightFormat> rounding_format(const std::string& name, const Quant
                                                                    : "compressed-tensors";
   const bool is_same = wanted.starts_with(method) || (wanted == "fp8" && is_fp8(stored.format)) ||
                        (wanted == "w8a8" && stored.format == WeightFormat::kInt8Row) ||
-                       (wanted == "moe_wna16" && is_integer(stored.format));
+                       ((wanted == "moe_wna16" || wanted == "auto-round") && is_integer(stored.format));
   if (!is_same)
     throw Error("--quantization is {:.40}, but the model is already quantised, as {}", name, method);
   return std::nullopt;

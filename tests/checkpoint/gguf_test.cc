@@ -125,6 +125,24 @@ TEST_F(Gguf, TheTowerIsFoundOnlyIfItFits) {
   EXPECT_NE(open(kName).vision(), nullptr);
 }
 
+TEST_F(Gguf, APrunedModelTakesItsParentsTower) {
+  constexpr const char* kName = "Qwen3.5-28B-A3B-REAP-Q8_0.gguf";
+  folder_.write(kName, model_);
+  folder_.write("mmproj-Qwen3.5-2B-BF16.gguf", tower_);
+  EXPECT_THAT(open(kName).why_no_vision(), HasSubstr("its name says 2b, not 28b"));
+  folder_.write("mmproj-Qwen3.5-35B-A3B-F16.gguf", tower_);
+  EXPECT_NE(open(kName).vision(), nullptr);
+}
+
+TEST_F(Gguf, OllamasLayoutIsNamed) {
+  // The name is five bytes shorter, which the header's padding makes up for.
+  std::string file = renamed(model_, "blk.0.ssm_dt.bias", "blk.0.ssm_dt");
+  file.replace(file.find("blk.0.ssm_dt") - sizeof(uint64_t), sizeof(uint64_t), bytes_of<uint64_t>(12));
+  file.insert(header_bytes(kModel) - 5, 5, '\0');
+  folder_.write("sha256-0123", file);
+  EXPECT_THAT(error_of([&] { open("sha256-0123"); }), HasSubstr("is in Ollama's own layout"));
+}
+
 TEST_F(Gguf, FaultsAreNamed) {
   constexpr std::string_view kHead = "output.weight";  // of two dimensions
   constexpr size_t kType = sizeof(uint32_t) + 2 * sizeof(uint64_t);

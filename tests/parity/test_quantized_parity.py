@@ -89,6 +89,26 @@ def test_rounding_at_load(name, method, tmp_path):
     assert_passes(name, compare(rounded, config, tmp_path, model=str(tmp_path / "fused"), quantization=name))
 
 
+@pytest.mark.parametrize(
+    ("method", "fields"),
+    [
+        (Groups("gptq"), {"packing_format": "auto_round:auto_gptq", "sym": True}),
+        (Groups("gptq", is_symmetric=False, zero_bias=0), {"packing_format": "auto_round", "sym": False}),
+        (Groups("awq", is_symmetric=False), {"packing_format": "auto_round:auto_awq", "sym": False}),
+        (
+            Groups("gptq", 8, is_symmetric=False),
+            {"packing_format": "auto_round:auto_gptq", "extra_config": {".*": {"bits": 8, "sym": False}}},
+        ),
+    ],
+)
+def test_auto_round(method, fields, tmp_path):
+    config = qwen3()
+    twin = quantize(write_plain(config, tmp_path), tmp_path / "twin", method)
+    recipe = {"quant_method": "auto-round", "bits": 4, "group_size": 128, "data_type": "int"} | fields
+    own = rewrite(twin, tmp_path / "own", lambda name, each: {} if "g_idx" in name else {name: each}, recipe)
+    assert_passes("auto-round", compare(twin, config, tmp_path, model=str(own)))
+
+
 def test_a_wrong_zero_point_breaks_parity(tmp_path):
     config = qwen3()
     plain = write_plain(config, tmp_path)
