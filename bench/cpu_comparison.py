@@ -2,24 +2,31 @@
 
     python bench/cpu_comparison.py models types --peer PATH/llama-bench --peer-flags="-rtr 1"
 
-Given several --peer-flags, the peer runs with each, and its best counts. Run nothing else meanwhile.
+A shared machine's speed drifts, so the two take turns in short rounds, the limits are measured in each, and
+every figure is a median over the rounds. Given several --peer-flags, the peer runs with each, and the one
+with the best median counts. Run nothing else meanwhile.
 """
 
 import argparse
 import json
+import os
 import re
 import shlex
-import statistics
 import subprocess
 import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
+from statistics import median
+from typing import NamedTuple
 
 import random_gguf
 
 ROOT = Path(__file__).resolve().parents[1]
 MODELS = ROOT / "tests" / "data" / "models"
-STEPS = 32
+STEPS = 8  # in one timing
+TIMINGS = 3  # of decoding, in one round
 
 
 @dataclass
@@ -27,23 +34,45 @@ class Case:
     model: str
     type: str
     layers: int | None = None
-    prompts: tuple[int, ...] = (512,)
+    prompt: int = 512
+
+    def folder(self) -> Path:
+        return MODELS / f"Qwen3.5-{self.model}"
 
     def __str__(self) -> str:
-        return f"{self.model} {self.type}" + (f", {self.layers} layers" if self.layers else "")
+        layers = f", {self.layers} layers" if self.layers else ""
+        return f"{self.model} {self.type}{layers}" + (
+            f", prompt of {self.prompt}" if self.prompt != 512 else ""
+        )
 
 
-FILE_CASES = {
-    "models": [
-        Case("0.8B", "Q8_0"),
-        Case("0.8B", "Q4_K_M"),
-        Case("4B", "Q4_K_M"),
-        Case("35B-A3B", "Q4_K_M", 12),
-    ],
-    "prompts": [Case("0.8B", "Q4_K_M", prompts=(32, 8192))],
-    "types": [Case("0.8B", name) for name in random_gguf.TYPES[1:]],
+class Timing(NamedTuple):
+    rate: float  # tokens a second
+    share: float  # of the limit, in percent
+
+
+MAIN_CASES = [
+    Case("0.8B", "Q8_0"),
+    Case("0.8B", "Q4_K_M"),
+    Case("4B", "Q4_K_M"),
+    Case("35B-A3B", "Q4_K_M", 12),
+]
+TABLES = {
+    "models": MAIN_CASES,
+    "batches": MAIN_CASES,
+    "prompts": [Case("0.8B", "Q4_K_M", prompt=length) for length in (32, 8192)],
+    "types": [Case("0.8B", name, 8) for name in random_gguf.TYPES[1:]],
 }
-BATCH_CASES = [Case("0.8B", "Q8_0"), Case("0.8B", "Q4_K_M"), Case("4B", "Q4_K_M")]
+FILE_HEADING = """
+| File | Work | tok/s | Share of the limit | Peer | Ratio | Its range |
+|---|---|--:|--:|--:|--:|--:|"""
+BATCH_HEADING = """
+| Model | Step, ms | MTP round of three drafts, in steps | Rate of 8 requests, over one's |
+|---|--:|--:|--:|"""
+
+
+def median_timing(timings: list[Timing]) -> Timing:
+    return Timing(median(each.rate for each in timings), median(each.share for each in timings))
 
 
 def output_of(*command: object) -> str:
@@ -51,65 +80,94 @@ def output_of(*command: object) -> str:
 
 
 def run_ours(args: argparse.Namespace, model: Path, *flags: object) -> str:
-    common = ["--device", "cpu", "--threads", args.threads, "--repeats", args.repeats, "--steps", STEPS]
+    common = ["--device", "cpu", "--threads", args.threads, "--repeats", 1, "--steps", STEPS, "--context", 1]
     common += ["--instruction-set", args.instruction_set] if args.instruction_set else []
-    return output_of(args.decoder_bench, model, *common, "--context", 1, *flags)
+    return output_of(args.decoder_bench, model, *common, *flags)
 
 
-def peer_rates(args: argparse.Namespace, file: Path, case: Case) -> dict[int, float]:
-    """Tokens a second by the prompt's length, which is 0 for decoding."""
-    if not args.peer:
-        return {}
-    flags = ["-m", file, "-t", args.threads, "-r", args.repeats, "-p", ",".join(map(str, case.prompts))]
-    rates: dict[int, float] = {}
-    for set_up in args.peer_flags or [""]:
-        text = output_of(args.peer, *flags, "-n", STEPS, "-o", "json", *shlex.split(set_up))
-        for length, samples in re.findall(r'"n_prompt": (\d+).*?"samples_ts": (\[.*?\])', text, re.DOTALL):
-            rates[int(length)] = max(rates.get(int(length), 0), statistics.median(json.loads(samples)))
-    return rates
+def our_round(args: argparse.Namespace, file: Path, case: Case) -> list[Timing]:
+    """For the prompt, then for decoding."""
+    text = run_ours(args, file, "--prompt", case.prompt, "--batch", *[1] * TIMINGS)
+    prefill, *decodes = (Timing(*map(float, row)) for row in re.findall(r"([\d.]+) tok/s, +([\d.]+)%", text))
+    return [prefill, median_timing(decodes)]
 
 
-def compare_on_files(args: argparse.Namespace, cases: list[Case]) -> None:
-    print("\n| File | Work | tok/s | Share of the limit | Peer | Ratio |\n|---|---|--:|--:|--:|--:|")
-    for case in cases:
-        with tempfile.TemporaryDirectory() as folder:
-            file = Path(folder) / "random.gguf"
-            random_gguf.write(MODELS / f"Qwen3.5-{case.model}", file, case.type, case.layers)
-            ours = run_ours(args, file, "--prompt", *case.prompts)
-            peer = peer_rates(args, file, case)
-        rows = re.findall(r"([\d.]+) tok/s, +([\d.]+)%", ours)
-        for length, (rate, share) in zip([*case.prompts, 0], rows, strict=True):
-            work = f"prefill {length}" if length else "decode"
-            beside = f"{peer[length]:.1f} | {float(rate) / peer[length]:.2f}" if peer else "|"
-            print(f"| {case} | {work} | {rate} | {share}% | {beside} |", flush=True)
+def peer_round(args: argparse.Namespace, file: Path, case: Case, set_up: str) -> list[float]:
+    """Tokens a second, in the same order."""
+    # Its own warm-up is one token, which leaves a prompt's buffers untouched. A long prompt hardly notices.
+    repeats = 2 if case.prompt <= 2048 else 1
+    flags = ["-m", file, "-t", args.threads, "-r", repeats, "-o", "json", *shlex.split(set_up)]
+    text = output_of(args.peer, *flags, "-p", case.prompt, "-n", ",".join([str(STEPS)] * TIMINGS))
+    prefill, *decodes = (json.loads(samples)[-1] for samples in re.findall(r'"samples_ts": (\[.*?\])', text))
+    return [prefill, median(decodes)]
 
 
-def time_batches(args: argparse.Namespace) -> None:
-    """On random weights made in memory, since those have an MTP layer."""
-    print("\n| Model | Step, ms | MTP round of three drafts, in steps | Rate of 8 requests, over one's |")
-    print("|---|--:|--:|--:|")
-    for case in BATCH_CASES:
-        flags = ["--quantization", case.type, "--prompt", 16]
-        model = MODELS / f"Qwen3.5-{case.model}"
-        text = run_ours(args, model, *flags, "--batch", 1, 8) + run_ours(
-            args, model, *flags, "--drafts", 0, 3
-        )
-        one, eight, plain, round_ = map(float, re.findall(r"decode .*: +([\d.]+) ms", text))
-        print(f"| {case} | {one:.1f} | {round_ / plain:.2f} | {8 * one / eight:.1f} |", flush=True)
+@contextmanager
+def random_file(case: Case) -> Iterator[Path]:
+    with tempfile.TemporaryDirectory() as folder:
+        file = Path(folder) / "random.gguf"
+        random_gguf.write(case.folder(), file, case.type, case.layers)
+        os.sync()
+        yield file
+
+
+def compare_on_file(args: argparse.Namespace, case: Case) -> None:
+    ours = []
+    peers: dict[str, list[list[float]]] = {flags: [] for flags in args.peer_flags or [""] if args.peer}
+    with random_file(case) as file:
+        for _ in range(args.rounds):
+            ours.append(our_round(args, file, case))
+            for set_up, rounds in peers.items():
+                rounds.append(peer_round(args, file, case, set_up))
+    for index, work in enumerate(["prefill", "decode"]):
+        own = [each[index] for each in ours]
+        beside = "| |"
+        if peers:
+            peer = max(([each[index] for each in rounds] for rounds in peers.values()), key=median)
+            ratios = [timing.rate / rate for timing, rate in zip(own, peer, strict=True)]
+            beside = f"{median(peer):.1f} | {median(ratios):.2f} | {min(ratios):.2f} to {max(ratios):.2f}"
+        rate, share = median_timing(own)
+        print(f"| {case} | {work} | {rate:.1f} | {share:.0f}% | {beside} |", flush=True)
+
+
+def time_pairs(args: argparse.Namespace, model: Path, *flags: object) -> tuple[float, float]:
+    """The flags ask for two kinds of step in turn. Gives the first's time, and the ratio to it."""
+    text = run_ours(args, model, "--prompt", 1, *flags)
+    times = [float(ms) for ms in re.findall(r"decode .*: +([\d.]+) ms", text)]
+    return median(times[::2]), median(
+        second / first for first, second in zip(times[::2], times[1::2], strict=True)
+    )
+
+
+def time_batches(args: argparse.Namespace, case: Case) -> None:
+    with random_file(case) as file:
+        one, eight = time_pairs(args, file, "--batch", *[1, 8] * args.rounds)
+    mtp = ""
+    if case.layers is None:  # only the whole models' weights, made in memory, have an MTP layer
+        flags = ["--quantization", case.type, "--drafts", *[0, 3] * args.rounds]
+        mtp = f"{time_pairs(args, case.folder(), *flags)[1]:.2f}"
+    print(f"| {case} | {one:.1f} | {mtp} | {8 / eight:.1f} |", flush=True)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("tables", nargs="+", choices=[*FILE_CASES, "batches"])
+    parser.add_argument("tables", nargs="+", choices=TABLES)
+    parser.add_argument("--only", default="", help="a pattern for the names of the cases to time")
     parser.add_argument("--peer", type=Path, help="llama-bench, of llama.cpp or ik_llama.cpp")
     parser.add_argument("--peer-flags", action="append")
     parser.add_argument("--decoder-bench", type=Path, default=ROOT / "build" / "decoder_bench")
     parser.add_argument("--instruction-set", help="ours; the fastest by default")
     parser.add_argument("--threads", type=int, default=2)
-    parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument("--rounds", type=int, default=5)
     args = parser.parse_args()
     for table in args.tables:
-        time_batches(args) if table == "batches" else compare_on_files(args, FILE_CASES[table])
+        heading, time_case = (
+            (BATCH_HEADING, time_batches) if table == "batches" else (FILE_HEADING, compare_on_file)
+        )
+        print(heading)
+        for case in TABLES[table]:
+            if re.search(args.only, str(case)):
+                time_case(args, case)
 
 
 if __name__ == "__main__":

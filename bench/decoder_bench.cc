@@ -11,8 +11,10 @@
 #include <map>
 #include <queue>
 
+#include "backend/cpu/read_probe.h"
 #include "backend/device.h"
 #include "base/error.h"
+#include "base/host_limits.h"
 #include "checkpoint/checkpoint.h"
 #include "checkpoint/model_slice.h"
 #include "model/decoder.h"
@@ -223,6 +225,26 @@ double time_round(Driver& driver, int batch, int num_drafts, const Options& opti
          options.num_steps;
 }
 
+// A shared CPU's rate of reading drifts within a second, so it is measured on both sides of each timing.
+class ReadLimit {
+ public:
+  ReadLimit(const DeviceOptions& device, double steady_rate) : last_(steady_rate) {
+    if (device.device == Device::kCuda || (device.device == Device::kAuto && has_nvidia_gpu())) return;
+    probe_.emplace(pool_.emplace(device.num_threads > 0 ? device.num_threads : usable_cores()));
+  }
+
+  double since_last_call() {
+    if (!probe_) return last_;
+    const double before = std::exchange(last_, probe_->bytes_per_second());
+    return (before + last_) / 2;
+  }
+
+ private:
+  std::optional<ThreadPool> pool_;
+  std::optional<cpu::ReadProbe> probe_;
+  double last_;
+};
+
 void run(const Options& options) {
   const Checkpoint checkpoint(options.folder,
                               is_regular_file(options.folder) ? LoadFormat::kSafetensors : LoadFormat::kDummy,
@@ -267,23 +289,23 @@ void run(const Options& options) {
     fmt::print("prefill {:6}: {:9.2f} ms, {:8.1f} tok/s, {:5.1f}% of multiplying\n", length, seconds * 1e3,
                length / seconds, 100 * workload.token_operations * length / seconds / peak);
   }
+  ReadLimit read_limit(options.device, rates.read_bytes_per_second);
   for (const int context : options.contexts) {
     driver->prefill(max_batch, context);
-    // On a shared machine this drifts within seconds.
-    const double read_rate = backend->measure_rates().read_bytes_per_second;
-    fmt::print("limits: read {:.1f} GB/s\n", read_rate / 1e9);
+    read_limit.since_last_call();
     const size_t cache_bytes = footprint.slot_bytes + footprint.page_bytes * context / kPageTokens;
     for (const int batch : options.batches) {
       for (const int num_drafts : options.drafts) {
         const double seconds = time_round(*driver, batch, num_drafts, options);
+        const double read_rate = read_limit.since_last_call();
         fmt::print("decode {:3} at {:6}: {:7.3f} ms, ", batch, context, seconds * 1e3);
         if (num_drafts > 0) {
           fmt::print("a round with {} draft{}\n", num_drafts, num_drafts == 1 ? "" : "s");
           continue;
         }
         const double share = 100 / seconds / read_rate;
-        fmt::print("{:8.1f} tok/s, {:5.1f}% of reading ({:.1f}% with caches)\n", batch / seconds,
-                   share * workload.weight_bytes(batch),
+        fmt::print("{:8.1f} tok/s, {:5.1f}% of reading {:.1f} GB/s ({:.1f}% with caches)\n", batch / seconds,
+                   share * workload.weight_bytes(batch), read_rate / 1e9,
                    share * (workload.weight_bytes(batch) + batch * cache_bytes));
       }
     }

@@ -3,13 +3,14 @@
 #include <chrono>
 #include <limits>
 
-#include "backend/cpu/buffer.h"
 #include "backend/cpu/kernels/tile.h"
-#include "base/host_limits.h"
+#include "backend/cpu/read_probe.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace qwick::cpu::HWY_NAMESPACE {
 namespace {
+
+constexpr int kAttempts = 5;
 
 // Makes the compiler compute `vector`.
 HWY_INLINE void consume(Floats vector) { [[maybe_unused]] const volatile float sum = sum_of(vector); }
@@ -17,7 +18,7 @@ HWY_INLINE void consume(Floats vector) { [[maybe_unused]] const volatile float s
 template <typename Task>
 double best_seconds(ThreadPool& pool, int count, const Task& task) {
   double best = std::numeric_limits<double>::infinity();
-  for (int attempt = 0; attempt < 5; ++attempt) {
+  for (int attempt = 0; attempt < kAttempts; ++attempt) {
     const auto start = std::chrono::steady_clock::now();
     pool.for_each_in_runs(count, task);
     best = std::min(best, std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count());
@@ -25,30 +26,10 @@ double best_seconds(ThreadPool& pool, int count, const Task& task) {
   return best;
 }
 
-void read_streams(const float* values, size_t size, size_t num_streams) {
-  constexpr size_t kLineValues = kCacheLineBytes / sizeof(float);
-  const size_t length = size / num_streams;
-  Floats bits = splat(0);
-  for (const float* line = values; line < values + length; line += kLineValues) {
-    for (size_t stream = 0; stream < num_streams; ++stream) bits = hn::Or(bits, load(line + stream * length));
-  }
-  consume(bits);
-}
-
 double measure_reading(ThreadPool& pool) {
-  constexpr size_t kPieceBytes = size_t{2} << 20;
-  constexpr size_t kPieceValues = kPieceBytes / sizeof(float);
-  const int num_pieces = std::clamp<size_t>(host_memory().free_bytes / 2 / kPieceBytes, 1, 448);
-  const Buffer<float> memory(num_pieces * kPieceValues);
-  const auto piece = [&](int index) { return memory.data() + index * kPieceValues; };
-  pool.for_each_in_runs(num_pieces, [&](int index, int) { std::fill_n(piece(index), kPieceValues, 1.F); });
-
+  const ReadProbe probe(pool);
   double rate = 0;
-  for (const size_t num_streams : {1, 4, 8}) {
-    const auto read = [&](int index, int) { read_streams(piece(index), kPieceValues, num_streams); };
-    rate =
-        std::max(rate, static_cast<double>(num_pieces * kPieceBytes) / best_seconds(pool, num_pieces, read));
-  }
+  for (int attempt = 0; attempt < kAttempts; ++attempt) rate = std::max(rate, probe.bytes_per_second());
   return rate;
 }
 
