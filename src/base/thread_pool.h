@@ -23,13 +23,14 @@ class ThreadPool {
   // throw nor use the pool. Threads take one item at a time, so put the costliest first.
   template <typename Task>
   void for_each(int count, const Task& task) {
-    run({call<Task>, &task, count}, 0);
+    run({call<Task>, &task, count}, 1);
   }
 
-  // The same for items of equal cost. Threads take runs of neighbours, which shrink towards the end.
+  // The same for items of equal cost. Each thread goes through a share of neighbours, so that it reads memory
+  // in one long stream, and then helps with the ends of the others.
   template <typename Task>
   void for_each_in_runs(int count, const Task& task) {
-    run({call<Task>, &task, count}, 3 * num_threads_);
+    run({call<Task>, &task, count}, num_threads_);
   }
 
  private:
@@ -38,7 +39,8 @@ class ThreadPool {
    public:
     alignas(64) std::atomic<int> value = 0;
 
-    void wait_until(bool (*is_ready)(int));
+    template <typename Predicate>
+    void wait_until(const Predicate& is_ready);
     // To be called after a change that waiting threads must see.
     void wake();
 
@@ -54,12 +56,21 @@ class ThreadPool {
     int count = 0;
   };
 
+  // Items that no thread has claimed.
+  struct alignas(8) Range {
+    int first = 0;
+    int end = 0;
+  };
+  struct alignas(64) Share {
+    std::atomic<Range> range;
+  };
+
   template <typename Task>
   static void call(const void* task, int item, int thread) noexcept {
     (*static_cast<const Task*>(task))(item, thread);
   }
 
-  void run(const Loop& loop, int run_divisor);
+  void run(const Loop& loop, int num_shares);
   void take_items(int thread);
   void serve(int thread);
   void stop();
@@ -67,9 +78,10 @@ class ThreadPool {
   int num_threads_;
   std::vector<std::thread> workers_;
   std::atomic<bool> is_stopping_ = false;
-  Loop loop_;                         // stays as it is while any thread holds one of its items
-  std::atomic<int> run_divisor_ = 0;  // a run is this share of the items left; 0 for single items
-  Counter unclaimed_;
+  Loop loop_;  // stays as it is while any thread holds one of its items
+  std::vector<Share> shares_;
+  std::atomic<int> num_shares_ = 1;
+  Counter num_loops_;
   Counter unfinished_;
 };
 

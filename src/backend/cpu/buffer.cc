@@ -20,7 +20,7 @@ std::unique_ptr<void, Unmap> map_memory(size_t bytes, Paging paging) {
   if (bytes == 0) return nullptr;
   constexpr size_t kHugePage = size_t{2} << 20;
   constexpr size_t kLargestSmallPage = size_t{64} << 10;
-  const size_t kept = round_up(bytes, kLargestSmallPage);
+  const size_t kept = round_up(bytes, paging == Paging::kLargeParts ? kHugePage : kLargestSmallPage);
   const int flags = MAP_PRIVATE | MAP_ANONYMOUS |
                     (paging == Paging::kSmall || paging == Paging::kLargeParts ? MAP_NORESERVE : 0);
   void* mapped = mmap(nullptr, kept + kHugePage, PROT_READ | PROT_WRITE, flags, -1, 0);

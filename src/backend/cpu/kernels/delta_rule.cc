@@ -14,8 +14,6 @@ namespace {
 
 constexpr int kSize = kDeltaHeadSize;
 constexpr int kLineValues = kCacheLineBytes / sizeof(float);
-// Rows of a state that are fetched before their use, when it comes from memory.
-constexpr int kRowsAhead = 16;
 using Head = float[kSize];
 using Ring = float[kRingTokens];
 
@@ -75,7 +73,10 @@ struct FetchNothing {
 };
 
 HWY_INLINE void fetch_heads(const float* first, int count) {
-  for (int i = 0; i < count * kSize; i += kLineValues) prefetch(first + i);
+  for (const float* head = first; head < first + count * kSize; head += kSize) {
+    HWY_UNROLL(8)
+    for (int i = 0; i < kSize; i += kLineValues) prefetch(head + i);
+  }
 }
 
 // Heads here and there, which the hardware does not foresee, a line at a time.
@@ -143,7 +144,7 @@ class HeadScan {
       : layer_(layer),
         sequence_(sequence),
         key_head_(key_head),
-        own_(state_in(sequence.slot)),
+        own_(state_in(sequence.slot, key_head)),
         value_heads_(value_heads_of(own_)),
         ring_size_(sequence.position - sequence.folded) {
     if (sequence.folded == 0) {
@@ -151,18 +152,10 @@ class HeadScan {
     }
   }
 
+  // The weights have driven the slot from the caches. So the states are fetched all through the work that
+  // comes before their use, and the next key head's small parts during the work that follows it.
   void run_short() {
-    // The weights have driven all of this from the caches.
-    fetch_convolution(key_channel(), own_.key_conv_inputs);
-    fetch_convolution(query_channel(), own_.query_conv_inputs);
-    fetch_heads(own_.keys[0], std::min(ring_size_ + sequence_.num_rows, kRingTokens));
-    for (int index = 0; index < std::ssize(value_heads_); ++index) {
-      const ValueHeadState& head = value_heads_[index];
-      prefetch(head.log_decays);
-      fetch_convolution(value_channel(index), head.conv_inputs);
-      fetch_heads(head.state[0], kRowsAhead);
-      fetch_heads(head.corrections[0], std::min(ring_size_ + sequence_.num_rows, kRingTokens));
-    }
+    fetch_small_parts(key_head_);
     fold(sequence_.fold_until - sequence_.folded);
     append(0, sequence_.num_rows);
   }
@@ -179,7 +172,7 @@ class HeadScan {
 
   // Leaves in `slot` all that is needed to go on from where the scan stands.
   void take_snapshot(int slot) const {
-    KeyHeadState& copy = state_in(slot);
+    KeyHeadState& copy = state_in(slot, key_head_);
     const auto copy_inputs = [&](int channel, const Head* saved_inputs, Head* out) {
       for (int index = std::max(num_scanned_ - (kConvTaps - 1), -sequence_.position); index < num_scanned_;
            ++index) {
@@ -196,9 +189,9 @@ class HeadScan {
   }
 
  private:
-  KeyHeadState& state_in(int slot) const {
+  KeyHeadState& state_in(int slot, int key_head) const {
     return *reinterpret_cast<KeyHeadState*>(layer_.cache.entry(slot) +
-                                            key_head_ * key_head_bytes(layer_.shape));
+                                            key_head * key_head_bytes(layer_.shape));
   }
   std::span<ValueHeadState> value_heads_of(KeyHeadState& state) const {
     return {reinterpret_cast<ValueHeadState*>(&state + 1),
@@ -222,13 +215,14 @@ class HeadScan {
 
   // Convolves one head's channels for rows [first, first + count) of the sequence, into every `stride`-th of
   // `out`.
-  void convolve(int channel, Head* saved_inputs, int first, int count, Head* out, int stride) const {
+  void convolve(int channel, Head* saved_inputs, int first, int count, Head* out, int stride) {
     const float* inputs[kRingTokens + kConvTaps - 1];
     for (int i = 0; i < count + kConvTaps - 1; ++i) {
       inputs[i] = conv_input(channel, saved_inputs, first + i - (kConvTaps - 1));
     }
     const float* weights = floats_of(layer_.weights.conv.get()) + channel * kConvTaps;
     for (int column = 0; column < kSize; column += kLanes) {
+      if (sequence_.is_short()) fetch_state_row();
       Floats taps[kConvTaps];
       hn::LoadInterleaved4(kFloats, weights + column * kConvTaps, taps[0], taps[1], taps[2], taps[3]);
       for (int i = 0; i < count; ++i) {
@@ -267,7 +261,7 @@ class HeadScan {
     ring_size_ += count;
   }
 
-  void append_values(int index, int first, int count, const Head* probes, const Ring* overlaps) const {
+  void append_values(int index, int first, int count, const Head* probes, const Ring* overlaps) {
     const DeltaShape& shape = layer_.shape;
     ValueHeadState& head = value_heads_[index];
     const int value_head = value_head_at(index);
@@ -287,7 +281,9 @@ class HeadScan {
       combine<kSize, 1>(probes[0], 2 * count, head.state, kSize, nullptr, recalled, fetch);
     };
     if (sequence_.is_short()) {
-      recall([&](int row) HWY_ATTR { fetch_heads(head.state[std::min(row + kRowsAhead, kSize - 1)], 1); });
+      recall([&](int /*row*/) HWY_ATTR { fetch_state_row(); });
+      if (&head == &value_heads_.back() && key_head_ + 1 < shape.num_key_heads)
+        fetch_small_parts(key_head_ + 1);
     } else {
       recall(rows_to_come(first + count, index));
     }
@@ -313,10 +309,35 @@ class HeadScan {
     }
   }
 
+  HWY_INLINE void fetch_state_row() {
+    if (num_fetched_rows_ == value_heads_.size() * kSize) return;
+    fetch_heads(value_heads_[num_fetched_rows_ / kSize].state[num_fetched_rows_ % kSize], 1);
+    ++num_fetched_rows_;
+  }
+
+  void fetch_small_parts(int key_head) const {
+    KeyHeadState& state = state_in(sequence_.slot, key_head);
+    const DeltaShape& shape = layer_.shape;
+    const int ring_size = std::min(ring_size_ + sequence_.num_rows, kRingTokens);
+    fetch_convolution(shape.key_offset() + key_head * kSize, state.key_conv_inputs);
+    fetch_convolution(key_head * kSize, state.query_conv_inputs);
+    fetch_heads(state.keys[0], ring_size);
+    for (int index = 0; index < std::ssize(value_heads_); ++index) {
+      const ValueHeadState& head = value_heads_of(state)[index];
+      const int channel = shape.value_head_of(key_head, index) * kSize;
+      prefetch(head.log_decays);
+      fetch_convolution(shape.value_offset() + channel, head.conv_inputs);
+      fetch_heads(head.corrections[0], ring_size);
+      for (int row = 0; row < sequence_.num_rows; ++row)
+        fetch_heads(projected(row) + shape.z_offset() + channel, 1);
+    }
+  }
+
   void fetch_convolution(int channel, const Head* saved_inputs) const {
     fetch_heads(floats_of(layer_.weights.conv.get()) + channel * kConvTaps, kConvTaps);
     for (int index = 1 - kConvTaps; index < sequence_.num_rows; ++index) {
       fetch_heads(saved_inputs[conv_entry(index + kConvRingTokens)], 1);
+      if (index >= 0) fetch_heads(projected(index) + channel, 1);
     }
   }
 
@@ -373,6 +394,7 @@ class HeadScan {
   std::span<ValueHeadState> value_heads_;
   int ring_size_;
   int num_scanned_ = 0;
+  size_t num_fetched_rows_ = 0;  // of the value heads' states
 };
 
 }  // namespace
@@ -384,7 +406,7 @@ size_t delta_state_bytes(const DeltaShape& shape) {
 void run_delta_rule(const DeltaLayer& layer, const StepState& step, ThreadPool& pool) {
   const int num_heads = layer.shape.num_key_heads;
   const std::span sequences = step.sequences();
-  pool.for_each(static_cast<int>(sequences.size()) * num_heads, [&](int index, int) {
+  const auto scan_head = [&](int index, int) {
     const ResolvedSequence& sequence = sequences[index / num_heads];
     HeadScan scan(layer, sequence, index % num_heads);
     if (sequence.is_short()) {
@@ -397,7 +419,11 @@ void run_delta_rule(const DeltaLayer& layer, const StepState& step, ThreadPool& 
       scan.take_snapshot(snapshot.slot);
     }
     scan.scan_until(sequence.num_rows);
-  });
+  };
+  const int count = static_cast<int>(sequences.size()) * num_heads;
+  if (std::ranges::all_of(sequences, &ResolvedSequence::is_short))
+    return pool.for_each_in_runs(count, scan_head);
+  pool.for_each(count, scan_head);
 }
 
 }  // namespace qwick::cpu::HWY_NAMESPACE

@@ -108,7 +108,7 @@ using PlainDot = QuadDot<!HWY_ARCH_ARM>;
 #endif
 
 template <WeightFormat kFormat, typename Dot, int kRows>
-HWY_INLINE void add_rows(const DecodedRun& run, const ByteLine* lines, float* out, ptrdiff_t stride) {
+HWY_INLINE void add_rows(const DecodedRun& run, const ByteLine* lines, Floats* out, ptrdiff_t stride) {
   constexpr IntegerLayout kLayout = integer_layout(kFormat);
   constexpr int kParts = kLayout.run_scales();
   constexpr int kOffsetParts = kLayout.has_offsets ? kParts : 0;
@@ -139,8 +139,7 @@ HWY_INLINE void add_rows(const DecodedRun& run, const ByteLine* lines, float* ou
     for (int part = 0; part < kParts; ++part) run_sums[part] = splat(lines[row].sums[kParts - 1 + part]);
     HWY_UNROLL(4)
     for (int i = 0; i < kPanelVectors; ++i) {
-      float* place = out + row * stride + i * kLanes;
-      Floats sum = load(place);
+      Floats sum = out[row * stride + i];
       HWY_UNROLL(2)
       for (int part = 0; part < kOffsetParts; ++part)
         sum = hn::MulAdd(run.offsets[part][i], run_sums[part], sum);
@@ -155,43 +154,62 @@ HWY_INLINE void add_rows(const DecodedRun& run, const ByteLine* lines, float* ou
           sum = hn::MulAdd(hn::ConvertTo(kFloats, dot), hn::Mul(step, run.scales[part][i]), sum);
         }
       }
-      store(sum, place);
+      out[row * stride + i] = sum;
+    }
+  }
+}
+
+// Calls use(run) with each of the product's runs of weights.
+template <WeightFormat kFormat, typename Dot, typename Use>
+HWY_INLINE void decode_runs(const Panel& panel, const TileProduct& product, const Use& use) {
+  constexpr IntegerLayout kLayout = integer_layout(kFormat);
+  constexpr int kBlockRuns = kLayout.block_runs();
+  Lookahead ahead = product.lookahead;
+  const std::byte* end = panel.at(product.first_column + product.num_columns);
+  for (const std::byte* block = panel.at(product.first_column); block < end; block += kLayout.block_bytes()) {
+    HWY_UNROLL(1)
+    for (int index = 0; index < kBlockRuns; ++index) {
+      ahead.fetch<kLayout.block_bytes() / kBlockRuns>();
+      DecodedRun run;
+      RunDecoder<kFormat, Dot::coding(kFormat)>::decode(block, index, run);
+      use(run);
     }
   }
 }
 
 template <WeightFormat kFormat, typename Dot>
-void multiply(const Operand& in, const Panel& panel, const TileProduct& product) {
-  constexpr IntegerLayout kLayout = integer_layout(kFormat);
-  constexpr int kBlockRuns = kLayout.block_runs();
-  constexpr int kRunBytes = kLayout.block_bytes() / kBlockRuns;
-  // Eight chains of dot products or more, to hide their latency.
-  constexpr int kRows = 4 / kLayout.run_scales();
+HWY_FLATTEN void multiply(const Operand& in, const Panel& panel, const TileProduct& product) {
   const int num_rows = in.band_rows(product.first_row);
   const ByteLine* line = in.byte_line(product.first_row, product.first_column);
-  const ptrdiff_t stride = product.sums_stride;
-  float* const sums = product.sums;
-  Lookahead ahead = product.lookahead;
-  RowLookahead results = product.results;
-
-  const std::byte* end = panel.at(product.first_column + product.num_columns);
-  for (const std::byte* block = panel.at(product.first_column); block < end; block += kLayout.block_bytes()) {
-    HWY_UNROLL(1)
-    for (int index = 0; index < kBlockRuns; ++index) {
-      ahead.fetch<kRunBytes>();
-      results.fetch(4);
-      DecodedRun run;
-      RunDecoder<kFormat, Dot::coding(kFormat)>::decode(block, index, run);
-      const ByteLine* const next_run = line + num_rows;
-      float* out = sums;
-      HWY_UNROLL(1)
-      for (; next_run - line >= kRows; line += kRows, out += kRows * stride) {
-        add_rows<kFormat, Dot, kRows>(run, line, out, stride);
-      }
-      HWY_UNROLL(1)
-      for (; line < next_run; ++line, out += stride) add_rows<kFormat, Dot, 1>(run, line, out, stride);
-    }
+  auto* const sums = reinterpret_cast<Floats*>(product.sums);
+  if (num_rows == 1) {
+    // With its sums in registers the loop stores nothing, and is short enough to keep up with memory.
+    Step held;
+    HWY_UNROLL(4)
+    for (int i = 0; i < kPanelVectors; ++i) held[i] = sums[i];
+    decode_runs<kFormat, Dot>(panel, product, [&](const DecodedRun& run) HWY_ATTR {
+      add_rows<kFormat, Dot, 1>(run, line++, held, 0);
+    });
+    HWY_UNROLL(4)
+    for (int i = 0; i < kPanelVectors; ++i) sums[i] = held[i];
+    return;
   }
+
+  // Eight chains of dot products or more, to hide their latency.
+  constexpr int kRows = 4 / integer_layout(kFormat).run_scales();
+  const ptrdiff_t stride = product.sums_stride / kLanes;
+  RowLookahead results = product.results;
+  decode_runs<kFormat, Dot>(panel, product, [&](const DecodedRun& run) HWY_ATTR {
+    results.fetch(4);
+    const ByteLine* const next_run = line + num_rows;
+    Floats* out = sums;
+    HWY_UNROLL(1)
+    for (; next_run - line >= kRows; line += kRows, out += kRows * stride) {
+      add_rows<kFormat, Dot, kRows>(run, line, out, stride);
+    }
+    HWY_UNROLL(1)
+    for (; line < next_run; ++line, out += stride) add_rows<kFormat, Dot, 1>(run, line, out, stride);
+  });
 }
 
 template <typename Dot>

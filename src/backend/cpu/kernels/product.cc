@@ -43,12 +43,16 @@ struct Slice {
     return is_last() ? panel.next : panel.at(end_column);
   }
 
+  Lookahead stream_of(const BlockPanel& panel) const {
+    const std::byte* next =
+        &panel != &panels.back() ? (&panel + 1)->at(first_column) : following(panels.front());
+    return Lookahead::streaming(panel.at(first_column), panel.at(end_column), next);
+  }
+
   // Rows [row, row + count) begin a tile, or a band if the operand has any.
   HWY_INLINE void multiply(const BlockPanel& panel, int row, int count, float* sums) const {
     TileProduct product{row, first_column, end_column - first_column, sums, kSumsStride, first_column > 0};
-    const std::byte* next =
-        &panel != &panels.back() ? (&panel + 1)->at(first_column) : following(panels.front());
-    product.lookahead = Lookahead::streaming(panel.at(first_column), panel.at(end_column), next);
+    product.lookahead = stream_of(panel);
     if (is_last() && panel.results != nullptr) {
       product.results = {panel.results + row * panel.results_stride, panel.results_stride, count};
     }
@@ -69,6 +73,10 @@ struct Slice {
   }
 };
 
+int slice_width(const Operand& in, int num_rows) {
+  return in.uses_amx() ? kAmxSliceColumns : num_rows <= kTileRows ? in.columns() : kSliceColumns;
+}
+
 // Calls finish(row, count, sums) for rows of one band at a time, with the sums of `panels` side by side.
 template <typename Finish>
 void multiply_rows(const Operand& in, std::span<const BlockPanel> panels, int first_row, int num_rows,
@@ -79,9 +87,7 @@ void multiply_rows(const Operand& in, std::span<const BlockPanel> panels, int fi
   if (in.uses_amx()) amx.emplace();
 #endif
   const int pass_rows = in.uses_amx() ? num_rows : in.has_bytes() ? kBandRows : kTileRows;
-  const int slice_columns = in.uses_amx()           ? kAmxSliceColumns
-                            : num_rows <= kTileRows ? in.columns()
-                                                    : kSliceColumns;
+  const int slice_columns = slice_width(in, num_rows);
   for (int column = 0; column < in.columns(); column += slice_columns) {
     const Slice slice{in,       panels, first_row,
                       num_rows, column, std::min(column + slice_columns, in.columns())};
@@ -107,6 +113,43 @@ void multiply_block(const Operand& in, std::span<const BlockPanel> panels, const
                     const Finish& finish) {
   for (int done = 0; done < block.num_rows; done += kMaxBlockRows) {
     multiply_rows(in, panels, block.first_row + done, std::min(block.num_rows - done, kMaxBlockRows), finish);
+  }
+}
+
+// Whether the integer kernel can keep its sums where the results go, which saves a pass over them.
+bool can_sum_in_place(const Operand& in, std::span<const BlockPanel> panels, const Destination& out) {
+  const auto fits = [&](const BlockPanel& panel) {
+    return is_integer(panel.format) && panel.output_scales == nullptr && panel.num_outputs == kPanelWidth &&
+           reinterpret_cast<uintptr_t>(out.values + panel.first_output) % sizeof(Floats) == 0;
+  };
+  return !in.uses_amx() && out.bias == nullptr && out.row_weights == nullptr && out.rows == nullptr &&
+         out.stride % kLanes == 0 && std::ranges::all_of(panels, fits);
+}
+
+void sum_in_place(const Operand& in, std::span<const BlockPanel> panels, const Block& block,
+                  const Destination& out) {
+  const int slice_columns = slice_width(in, block.num_rows);
+  for (int column = 0; column < in.columns(); column += slice_columns) {
+    const Slice slice{
+        in, panels, block.first_row, block.num_rows, column, std::min(column + slice_columns, in.columns())};
+    for (int row = block.first_row; row < block.first_row + block.num_rows; row += kBandRows) {
+      float* band = out.values + row * out.stride;
+      for (const BlockPanel& panel : panels) {
+        float* sums = band + panel.first_output;
+        const float* next_sums = &panel != &panels.back() || in.num_rows() <= kBandRows
+                                     ? sums + kPanelWidth
+                                     : band + kBandRows * out.stride + panels.front().first_output;
+        multiply_band(in, panel,
+                      {row,
+                       column,
+                       slice.end_column - column,
+                       sums,
+                       static_cast<int>(out.stride),
+                       out.adds || column > 0,
+                       slice.stream_of(panel),
+                       {next_sums, out.stride, std::min(in.num_rows(), kBandRows)}});
+      }
+    }
   }
 }
 
@@ -162,6 +205,7 @@ void project_block(const Operand& in, const MatrixPart& weights, const Block& bl
     if (out.rows == nullptr) panels[i].results = out.values + panels[i].first_output;
     panels[i].results_stride = out.stride;
   }
+  if (can_sum_in_place(in, panels, out)) return sum_in_place(in, panels, block, out);
   multiply_block(in, panels, block, [&](int first_row, int num_rows, const float* sums) HWY_ATTR {
     for (int row = first_row; row < first_row + num_rows; ++row, sums += kSumsStride) {
       float* values = out.values + (out.rows != nullptr ? out.rows[row] : row) * out.stride;

@@ -23,19 +23,32 @@ Logits pad(float* values, size_t size) {
   return {values, padded_size};
 }
 
-bool are_finite(Logits unpadded) {
-  Floats zeros = splat(0);
-  for (size_t i = 0; i < unpadded.size(); i += kLanes) {
-    const Floats values = hn::LoadN(kFloats, &unpadded[i], unpadded.size() - i);
-    zeros = hn::Or(zeros, hn::Sub(values, values));
+// Several chains, since one would wait for each result.
+template <typename Combine>
+HWY_INLINE Floats fold(Logits logits, Floats start, const Combine& combine) {
+  constexpr size_t kChains = 4;
+  Floats chains[kChains] = {start, start, start, start};
+  size_t i = 0;
+  for (; i + kChains * kLanes <= logits.size(); i += kChains * kLanes) {
+    HWY_UNROLL(4)
+    for (size_t chain = 0; chain < kChains; ++chain)
+      chains[chain] = combine(chains[chain], load(&logits[i + chain * kLanes]));
   }
-  return sum_of(zeros) == 0;
+  Floats result = combine(combine(chains[0], chains[1]), combine(chains[2], chains[3]));
+  for (; i < logits.size(); i += kLanes)
+    result = combine(result, hn::LoadNOr(start, kFloats, &logits[i], logits.size() - i));
+  return result;
+}
+
+bool are_finite(Logits unpadded) {
+  // Zero times an infinity or a NaN is a NaN.
+  const auto add = [](Floats zeros, Floats values) HWY_ATTR { return hn::MulAdd(values, splat(0), zeros); };
+  return sum_of(fold(unpadded, splat(0), add)) == 0;
 }
 
 float largest_of(Logits logits) {
-  Floats largest = splat(kNever);
-  for (size_t i = 0; i < logits.size(); i += kLanes) largest = hn::Max(largest, load(&logits[i]));
-  return hn::ReduceMax(kFloats, largest);
+  const auto larger = [](Floats left, Floats right) HWY_ATTR { return hn::Max(left, right); };
+  return hn::ReduceMax(kFloats, fold(logits, splat(kNever), larger));
 }
 
 // The first token from `first` on whose logit reaches `floor`, or -1.

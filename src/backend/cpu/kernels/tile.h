@@ -30,7 +30,7 @@ struct Lookahead {
 
   // For a panel that comes from memory as it is used, and the one that follows it.
   static Lookahead streaming(const std::byte* values, const std::byte* end, const std::byte* next) {
-    constexpr ptrdiff_t kDistance = 4096;
+    constexpr ptrdiff_t kDistance = 6144;
     return {values + std::min(kDistance, end - values), kCacheLineBytes, end, next};
   }
 
@@ -80,7 +80,7 @@ struct TileProduct {
 
 // For floating-point weights.
 void multiply_tile(const Operand& in, const Panel& panel, const TileProduct& product);
-// For integer weights. The lookahead must be a streaming one.
+// For integer weights. The lookahead must be a streaming one, and the rows of sums aligned as vectors are.
 void multiply_band(const Operand& in, const Panel& panel, const TileProduct& product);
 // Runs its multiplier alone, to measure the limit. Returns the number of operations.
 double multiply_bytes_in_registers(bool has_byte_dot);
