@@ -56,7 +56,7 @@ pid_t start_launcher(std::vector<std::string> words, const sigset_t& mask) {
   const pid_t child = fork();
   if (child < 0) throw Error("cannot start the ranks: {}", std::strerror(errno));
   if (child > 0) return child;
-  setsid();  // so that Ctrl-C reaches only the parent
+  setpgid(0, 0);  // so that Ctrl-C reaches only the parent
   prctl(PR_SET_PDEATHSIG, SIGTERM);
   sigprocmask(SIG_SETMASK, &mask, nullptr);
   if (getppid() == parent) execvp(arguments[0], arguments.data());

@@ -234,7 +234,10 @@ int run(int argc, char** argv) {
   add_chat_command(app);
   add_bench_command(app);
   try {
-    app.parse(argc, argv);
+    // CLI11 takes no short flag of two letters.
+    std::vector<const char*> words(argv, argv + argc);
+    std::ranges::replace(words, std::string_view("-tp"), "--tensor-parallel-size");
+    app.parse(argc, words.data());
   } catch (const CLI::Success& request) {
     return app.exit(request);
   } catch (const CLI::ParseError& error) {

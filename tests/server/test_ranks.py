@@ -203,7 +203,7 @@ def only_error(done):
     ("size", "cause"), [(4, "its 2 attention heads cannot be shared evenly"), (3, "must be 1, 2, 4 or 8")]
 )
 def test_a_size_that_does_not_fit_the_model_is_refused(size, cause):
-    error = only_error(program.run("serve", TINY_MODEL, "--port", 0, "--tensor-parallel-size", size))
+    error = only_error(program.run("serve", TINY_MODEL, "--port", 0, "-tp", size))
     assert cause in error
     assert error.endswith("Use 1 or 2")
 
