@@ -13,7 +13,7 @@ namespace qwick {
 namespace {
 
 constexpr unsigned kUnloadSeconds = 120;
-constexpr unsigned kRankUnloadSeconds = 8;
+constexpr unsigned kLostRankSeconds = 5;
 
 struct Example {
   std::string_view path;
@@ -88,7 +88,8 @@ void serve(const ServeOptions& options) {
     std::_Exit(EXIT_FAILURE);
   }
   // A device that hangs now, or waits for a rank that is gone, must not keep the process alive.
-  alarm(ranks && !server.is_draining() ? kRankUnloadSeconds : kUnloadSeconds);
+  const bool was_asked = server.last_signal() == SIGINT || server.last_signal() == kRankDrainSignal;
+  alarm(ranks && !was_asked ? kLostRankSeconds : kUnloadSeconds);
   if (const auto failure = model->engine().failure()) throw Error("the engine failed: {}", *failure);
   spdlog::info("Stopped");
 }

@@ -106,12 +106,14 @@ class HttpServer::Loop {
   asio::thread_pool waiters{kNumWaiters};
   Tcp::endpoint endpoint;
   const Quota held_bytes;
+  int last_signal = 0;
 
  private:
   // NOLINTBEGIN(bugprone-unchecked-optional-access)
   void await_signal(std::chrono::seconds drain_timeout) {
     signals_->async_wait([=, this](ErrorCode error, int signal) {
       if (error) return;
+      last_signal = signal;
       if (signal != drain_signal_ || is_draining() || is_quiet() || drain_timeout.count() == 0) {
         signals_->clear();  // so a further one ends the process at once
         return stop();
@@ -221,6 +223,8 @@ void HttpServer::stop_on_signals(std::chrono::seconds drain_timeout, int drain_s
 }
 
 void HttpServer::run(HttpService& service) { loop_->run(service); }
+
+int HttpServer::last_signal() const { return loop_->last_signal; }
 
 bool HttpServer::is_draining() const { return loop_->is_draining(); }
 

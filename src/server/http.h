@@ -95,6 +95,8 @@ class HttpServer {
   // Makes SIGINT and SIGTERM call `stop`. But `drain_signal`, which may be one of them, first waits this long
   // for the open requests to be answered, unless another signal comes.
   void stop_on_signals(std::chrono::seconds drain_timeout, int drain_signal);
+  // The last of those that came, or 0. For after `run`.
+  int last_signal() const;
   // Runs the loop on this thread until `stop`.
   void run(HttpService& service);
 
