@@ -30,14 +30,14 @@ pytestmark = needs_mpi
 on_cpu = pytest.mark.skipif(DEVICE != "cpu", reason="it is the same on any device")
 
 GGUF = ROOT / "tiny-model/gguf/tiny-IQ2_M.gguf"
-SMALL = ["--max-num-seqs", 48, "--max-num-batched-tokens", 1024, "--max-model-len", 32768]
+SMALL = ["--max-num-seqs", 96, "--max-num-batched-tokens", 2048, "--max-model-len", 32768]
 SMALL += ["--kv-cache-memory-bytes", "512M", "--max-picture-tokens", 144]
 DRAFTS = ["--speculative-config", '{"method": "mtp", "num_speculative_tokens": 3}']
 PLAIN = {"temperature": 0, "chat_template_kwargs": {"enable_thinking": False}}
 
 
 def wrong_cases(server):
-    """All are asked at once."""
+    """All at once. The prompts are cached first, as running replies would make their chunks very short."""
 
     def is_right(case):
         reply = server.post(CHAT, case["request"] | {"return_token_ids": True})
@@ -46,6 +46,7 @@ def wrong_cases(server):
     cases = tiny_cases()
     assert len(cases) == 87
     with ThreadPoolExecutor(len(cases)) as pool:
+        list(pool.map(lambda case: server.post(CHAT, case["request"] | {"max_tokens": 1}), cases))
         return [index for index, right in enumerate(pool.map(is_right, cases)) if not right]
 
 
