@@ -15,8 +15,9 @@
 namespace qwick {
 namespace {
 
-// In place of SIGINT, on which mpirun would end the ranks as if they had failed.
-constexpr int kStopSignal = SIGUSR2;
+// Rank 0 sends this to the process that the variable names, which so learns whom to pass signals on to.
+constexpr int kReadySignal = SIGUSR2;
+constexpr const char* kParentVariable = "QWICK_PARENT_PID";
 constexpr int kNoLauncherStatus = 127;
 constexpr int kSignalStatus = 128;  // plus the signal that ended a rank
 
@@ -53,6 +54,7 @@ pid_t start_launcher(std::vector<std::string> words, const sigset_t& mask) {
   setenv("NCCL_SOCKET_IFNAME", "lo", 0);
 
   const pid_t parent = getpid();
+  setenv(kParentVariable, std::to_string(parent).c_str(), 1);
   const pid_t child = fork();
   if (child < 0) throw Error("cannot start the ranks: {}", std::strerror(errno));
   if (child > 0) return child;
@@ -73,15 +75,19 @@ void run_own_ranks(int count) {
   sigset_t awaited;
   sigset_t before;
   sigemptyset(&awaited);
-  for (const int signal : {SIGINT, SIGTERM, SIGCHLD}) sigaddset(&awaited, signal);
+  for (const int signal : {SIGINT, SIGTERM, SIGCHLD, kReadySignal}) sigaddset(&awaited, signal);
   std::signal(SIGCHLD, SIG_DFL);
   sigprocmask(SIG_BLOCK, &awaited, &before);
 
   const pid_t launcher = start_launcher(launch_command(count), before);
+  pid_t server = 0;
   int status = 0;
   while (waitpid(launcher, &status, WNOHANG) == 0) {
-    if (const int signal = sigwaitinfo(&awaited, nullptr); signal == SIGINT || signal == SIGTERM)
-      kill(launcher, signal == SIGINT ? kStopSignal : kRankDrainSignal);
+    siginfo_t sent{};
+    const int signal = sigwaitinfo(&awaited, &sent);
+    if (signal == kReadySignal && server == 0) server = sent.si_pid;
+    if (signal != SIGINT && signal != SIGTERM) continue;
+    server > 0 ? kill(server, signal == SIGINT ? SIGINT : kRankDrainSignal) : kill(launcher, SIGTERM);
   }
   if (WIFSIGNALED(status)) throw Error("mpirun was ended by signal {}", WTERMSIG(status));
   status = WEXITSTATUS(status);
@@ -100,12 +106,16 @@ std::unique_ptr<Ranks> become_rank(int count) {
           "--tensor-parallel-size is {}, but MPI has {} rank{}{}", count, num_met, num_met == 1 ? "" : "s",
           num_met == 1 ? ". Use the mpirun of the MPI that qwick was built with, or srun --mpi=pmix" : "");
     }
-    std::signal(kStopSignal, [](int /*signal*/) { kill(getpid(), SIGINT); });
   } else {
-    for (const int signal : {kStopSignal, kRankDrainSignal}) std::signal(signal, SIG_IGN);
+    std::signal(kRankDrainSignal, SIG_IGN);
     spdlog::set_level(spdlog::level::err);
   }
   return ranks;
+}
+
+void tell_parent_of_server() {
+  const char* parent = std::getenv(kParentVariable);
+  if (const int pid = parent != nullptr ? std::atoi(parent) : 0; pid > 0) kill(pid, kReadySignal);
 }
 
 }  // namespace qwick

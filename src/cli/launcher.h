@@ -22,4 +22,7 @@ void run_own_ranks(int count);
 // Null if this process works alone. Otherwise only rank 0 goes on logging all that it does.
 std::unique_ptr<Ranks> become_rank(int count);
 
+// For rank 0, once it handles signals. Until then they make run_own_ranks end all ranks at once.
+void tell_parent_of_server();
+
 }  // namespace qwick

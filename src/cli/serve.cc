@@ -72,6 +72,7 @@ void serve(const ServeOptions& options) {
   try {
     service.serve(model.emplace(options.model, ranks.get()).served());
     server.stop_on_signals(std::chrono::seconds(options.drain_seconds), ranks ? kRankDrainSignal : SIGTERM);
+    if (ranks) tell_parent_of_server();
     spdlog::info("Ready in {:.1f} s, listening on {}",
                  std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count(),
                  options.host);

@@ -160,8 +160,9 @@ def open_endless_reply(server):
 
 
 @pytest.mark.parametrize("victim", ["rank 1", "rank 0", "mpirun", "parent"])
-def test_killing_any_process_ends_them_all(victim):
-    server = serve_ranks(2, TINY_MODEL, *SMALL, "--no-speculation")
+def test_killing_any_process_ends_them_all(victim, tmp_path):
+    leftovers = {"OMPI_MCA_btl_vader_backing_directory": tmp_path, "OMPI_MCA_orte_tmpdir_base": tmp_path}
+    server = serve_ranks(2, TINY_MODEL, *SMALL, "--no-speculation", **leftovers)
     try:
         ranks, everyone = ranks_of(server.process.pid), descendants(server.process.pid)
         pids = {"rank 0": ranks[0], "rank 1": ranks[1], "mpirun": everyone[0], "parent": server.process.pid}
@@ -191,6 +192,25 @@ def test_signals_stop_it_as_they_do_one_rank(stop):
         assert b"shutting down" in response.read()
         assert server.process.wait(10) == 0
     assert ("Draining" in server.log) == (stop == signal.SIGTERM)
+
+
+@on_cpu
+@pytest.mark.parametrize("seconds", [0.01, 0.05, 0.15])
+def test_sigterm_is_not_lost_while_the_ranks_start(seconds):
+    command = program.command("serve", TINY_MODEL, "--port", 0, "-tp", 2)
+    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT) as process:
+        time.sleep(seconds)
+        process.terminate()
+        try:
+            process.communicate(timeout=10)  # until no process holds the pipe
+        finally:
+            process.kill()
+
+
+def test_sigusr1_drains_the_ranks_of_another_launcher():
+    server = Server(TINY_MODEL, *SMALL, launcher=under_mpirun([], 2))
+    server.process.send_signal(signal.SIGUSR1)
+    assert server.wait() == 0
 
 
 def only_error(done):

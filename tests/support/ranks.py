@@ -30,8 +30,8 @@ def under_mpirun(command: list[str], count: int) -> list[str]:
     return ["env", guard, *MPIRUN, *mca(ON_THIS_MACHINE), "-np", str(count), OWN_HOST, *command]
 
 
-def serve_ranks(count: int, *arguments: object) -> Server:
-    return Server(*arguments, "--tensor-parallel-size", count, OMPI_MCA_orte_fork_agent=OWN_HOST)
+def serve_ranks(count: int, *arguments: object, **variables: object) -> Server:
+    return Server(*arguments, "--tensor-parallel-size", count, OMPI_MCA_orte_fork_agent=OWN_HOST, **variables)
 
 
 def descendants(pid: int) -> list[int]:
