@@ -78,9 +78,9 @@ TEST(Slices, KeepExpertsWholeWhereColumnsWouldSplitTheirBlocks) {
 
 TEST(Slices, ShareADenseNetworkInWholeBlocks) {
   const Checkpoint model = published("Qwen3.5-27B", "Q4_K_M");
-  std::vector<int> blocks;
+  std::vector<int> blocks(8);
   for (int index = 0; index < 8; ++index)
-    blocks.push_back(slice(model, {index, 8}).config.feed_forward.width / 256);
+    blocks[index] = slice(model, {index, 8}).config.feed_forward.width / 256;
   EXPECT_THAT(blocks, testing::ElementsAre(9, 9, 9, 9, 8, 8, 8, 8));
 }
 
