@@ -107,14 +107,16 @@ def time_conversations() -> None:
             (Path(folder) / f"{name}.json").write_text(json.dumps(value))
         with support.Server(folder, "--load-format", "dummy", "--language-model-only") as server:
             connection = http.client.HTTPConnection("127.0.0.1", server.port)
-            times: dict[str, list[float]] = {"new": [], "with one more step": []}
+            times: dict[str, list[float]] = {"new": [], "with one more step": [], "HTTP and JSON alone": []}
+            num_tokens = 0
             for seed in range(9):
                 messages = make_conversation(random.Random(seed))
-                for kind, sent in zip(times, (messages[:-2], messages), strict=True):
-                    body = json.dumps({"messages": sent}).encode()
+                for kind, sent in zip(times, (messages[:-2], messages, messages), strict=True):
+                    body = json.dumps({"messages": sent, "tokens": []}).encode()
+                    path = "/detokenize" if kind.endswith("alone") else "/v1/messages/count_tokens"
                     start = time.perf_counter()
-                    connection.request("POST", "/v1/messages/count_tokens", body)
-                    num_tokens = json.load(connection.getresponse())["input_tokens"]
+                    connection.request("POST", path, body)
+                    num_tokens = json.load(connection.getresponse()).get("input_tokens", num_tokens)
                     times[kind].append(1000 * (time.perf_counter() - start))
             for kind, values in times.items():
                 print(f"1 MB conversation ({num_tokens} tokens), {kind}: {statistics.median(values):.1f} ms")
