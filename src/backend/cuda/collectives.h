@@ -12,7 +12,6 @@ namespace qwick::cuda {
 
 class Collectives {
  public:
-  // Every graph that holds one of its calls must be gone.
   virtual ~Collectives() = default;
 
   virtual void average(std::span<float> values) = 0;

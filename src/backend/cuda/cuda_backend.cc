@@ -77,7 +77,6 @@ class CudaBackend : public Backend {
   ~CudaBackend() override {
     loader_.reset();
     cudaStreamSynchronize(gpu_.stream);
-    collectives_.reset();
     cudaStreamDestroy(gpu_.stream);
   }
 

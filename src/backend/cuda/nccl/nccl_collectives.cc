@@ -1,7 +1,5 @@
 #include <nccl.h>
 
-#include <exception>
-
 #include "backend/cuda/collectives.h"
 #include "base/error.h"
 
@@ -23,11 +21,6 @@ class NcclCollectives : public Collectives {
     check(ncclCommInitRank(&group_, rank_.count, ranks.exchange(id).front(), rank_.index));
   }
 
-  // After a failure the others may never answer.
-  ~NcclCollectives() override {
-    std::uncaught_exceptions() == 0 ? ncclCommDestroy(group_) : ncclCommAbort(group_);
-  }
-
   void average(std::span<float> values) override {
     check(ncclAllReduce(values.data(), values.data(), values.size(), ncclFloat, ncclAvg, group_, stream_));
   }
@@ -47,6 +40,7 @@ class NcclCollectives : public Collectives {
  private:
   Rank rank_;
   cudaStream_t stream_;
+  // It lasts as long as the process: destroying or aborting it can wait for ever, on a graph or on a rank.
   ncclComm_t group_ = nullptr;
 };
 
