@@ -180,10 +180,11 @@ Blocking::Blocking(const Operand& in, int num_panels, int num_threads)
     return;
   }
   // Each block reads its rows from a shared cache, so blocks get lower before they get narrower. But AMX also
-  // expands each block's weights, and is quick enough to be better off with fewer blocks.
-  block_rows_ = round_up(ceil_div(num_rows_, ceil_div(num_rows_, kMaxBlockRows)), kBandRows);
+  // expands each block's weights, and is quick enough to be better off with fewer blocks, of one height.
+  const int most_rows = in.uses_amx() ? 2 * kBandRows : kMaxBlockRows;
+  const int fewest_rows = in.uses_amx() ? most_rows : kBandRows;
+  block_rows_ = round_up(ceil_div(num_rows_, ceil_div(num_rows_, most_rows)), kBandRows);
   block_panels_ = most_block_panels(in);
-  const int fewest_rows = in.uses_amx() ? 2 * kBandRows : kBandRows;
   const int wanted_blocks = in.uses_amx() ? 3 * num_threads / 2 : kBlocksAThread * num_threads;
   while (num_blocks() < 2 * wanted_blocks && block_rows_ > fewest_rows) block_rows_ -= kBandRows;
   while (num_blocks() < wanted_blocks && block_panels_ > kFewestBlockPanels) block_panels_ /= 2;
