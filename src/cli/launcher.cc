@@ -23,12 +23,14 @@ constexpr int kSignalStatus = 128;  // plus the signal that ended a rank
 
 std::vector<std::string> launch_command(int count) {
   // The ranks stay on this machine, whatever a batch system has allotted, and talk through shared memory.
+  // Open MPI 4 and 5 must both take every word.
   std::vector<std::string> words = {
-      "mpirun", "--quiet", "--allow-run-as-root", "--oversubscribe", "--bind-to", "none", "--stdin",
-      "none",   "-np",     std::to_string(count)};
-  for (const auto& [name, value] : {std::pair{"plm", "isolated"},
+      "mpirun", "--allow-run-as-root", "--oversubscribe", "--bind-to", "none", "--stdin", "none",
+      "-np",    std::to_string(count)};
+  for (const auto& [name, value] : {std::pair{"plm", "^slurm"},
+                                    {"plm_rsh_agent", "false"},  // or it wants ssh installed
                                     {"ras", "^slurm,gridengine"},
-                                    {"oob_tcp_if_include", "lo"},
+                                    {"orte_execute_quiet", "1"},
                                     {"pml", "ob1"},
                                     {"btl", "self,vader"},
                                     {"mpi_yield_when_idle", "1"}}) {
@@ -93,6 +95,7 @@ void run_own_ranks(int count) {
   status = WEXITSTATUS(status);
   if (status == kNoLauncherStatus)
     throw Error("--tensor-parallel-size needs Open MPI's mpirun, which is not in PATH. Install openmpi-bin");
+  if (status >= kSignalStatus + NSIG) throw Error("mpirun failed with status {}", status);
   if (status > kSignalStatus) throw Error("a rank was ended by signal {}", status - kSignalStatus);
   if (status != 0) std::exit(1);  // the rank has said why
 }

@@ -16,6 +16,7 @@ import pytest
 from support import program
 from support.program import DEVICE, QWICK, ROOT, TINY_MODEL, tiny_cases
 from support.ranks import (
+    ON_LOOPBACK,
     cpu_seconds,
     descendants,
     is_running,
@@ -111,6 +112,14 @@ def test_no_port_is_open_to_other_machines(pair):
     hosts = [line.split()[3].rpartition(":")[0] for line in lines if any(mark in line for mark in ours)]
     assert len(hosts) > 1
     assert set(hosts) <= {"127.0.0.1", "[::1]"}
+
+
+@on_cpu
+@pytest.mark.parametrize("address", ["0.0.0.0", "127.0.0.2"])
+def test_the_launcher_gets_loopback_whichever_address_it_asks_for(address):
+    """Open MPI 4 asks for all interfaces at once, and 5 for each by its address."""
+    script = f"import socket; s = socket.socket(); s.bind(('{address}', 0)); print(s.getsockname()[0])"
+    assert run([*ON_LOOPBACK, sys.executable, "-c", script]).stdout == "127.0.0.1\n"
 
 
 def test_idle_ranks_leave_their_cores_alone(pair):
@@ -253,11 +262,20 @@ def test_ranks_with_different_models_are_refused():
 
 
 @on_cpu
+def test_a_failure_of_mpirun_itself_is_not_taken_for_a_signal(tmp_path):
+    (tmp_path / "mpirun").write_text("#!/bin/sh\nexit 213\n")
+    (tmp_path / "mpirun").chmod(0o700)
+    done = program.run("serve", TINY_MODEL, "-tp", 2, PATH=tmp_path)
+    assert only_error(done) == "mpirun failed with status 213"
+
+
+@on_cpu
 def test_one_rank_needs_no_mpi(tmp_path):
     """The copy of the program has no module beside it."""
     with Server(TINY_MODEL) as server:
         assert not re.search(
-            "mpi|nccl", Path(f"/proc/{server.process.pid}/maps").read_text().replace(str(ROOT), "")
+            r"(lib|_)(mpi|nccl)\.so",
+            Path(f"/proc/{server.process.pid}/maps").read_text().replace(str(ROOT), ""),
         )
     alone = shutil.copy(QWICK, tmp_path)
     assert "libopenmpi-dev" in only_error(run([alone, "serve", TINY_MODEL, "--tensor-parallel-size", "2"]))

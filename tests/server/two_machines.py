@@ -34,7 +34,7 @@ def serve(second, folder):
     agent = folder / "enter"  # stands in for ssh
     agent.write_text(f'#!/bin/sh\nshift\nexec nsenter --target {second} --net --uts sh -c "$*"\n')
     agent.chmod(0o700)
-    settings = {"plm": "rsh", "plm_rsh_agent": agent, "btl": "self,tcp"}
+    settings = {"plm_rsh_agent": agent, "btl": "self,tcp"}
     settings |= {"btl_tcp_if_include": SUBNET, "oob_tcp_if_include": SUBNET}
     launcher = [
         *MPIRUN,

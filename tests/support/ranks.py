@@ -16,8 +16,9 @@ needs_mpi = pytest.mark.skipif(
     reason="it needs mpirun, and a build with MPI and, for a GPU, NCCL",
 )
 MPIRUN = ["mpirun", "--allow-run-as-root", "--oversubscribe", "--bind-to", "none", "--stdin", "none"]
+ON_LOOPBACK = ["env", f"LD_PRELOAD={QWICK.parent}/libqwick_loopback.so"]
 OWN_HOST = str(Path(__file__).with_name("own_host.sh"))
-ON_THIS_MACHINE = {"plm": "isolated", "oob_tcp_if_include": "lo", "btl": "self,vader"}
+ON_THIS_MACHINE = {"plm_rsh_agent": "false", "btl": "self,vader"}
 
 
 def mca(settings: dict[str, object]) -> list[str]:
@@ -26,8 +27,7 @@ def mca(settings: dict[str, object]) -> list[str]:
 
 
 def under_mpirun(command: list[str], count: int) -> list[str]:
-    guard = f"LD_PRELOAD={QWICK.parent}/libqwick_loopback.so"
-    return ["env", guard, *MPIRUN, *mca(ON_THIS_MACHINE), "-np", str(count), OWN_HOST, *command]
+    return [*ON_LOOPBACK, *MPIRUN, *mca(ON_THIS_MACHINE), "-np", str(count), OWN_HOST, *command]
 
 
 def serve_ranks(count: int, *arguments: object, **variables: object) -> Server:

@@ -1,5 +1,5 @@
-// Open MPI's mpirun takes commands, with no key, on a port of every interface, and has no setting against
-// that. So the one that qwick starts has this preloaded, which keeps such ports to the machine.
+// Open MPI's mpirun takes commands, with no key, on ports that other machines can reach, and has no setting
+// against that. So the one that qwick starts has this preloaded, which moves all its ports to loopback.
 
 #include <netinet/in.h>
 #include <sys/syscall.h>
@@ -13,10 +13,10 @@ extern "C" int bind(int socket, const sockaddr* address, socklen_t length) noexc
   const void* chosen = address;
   if (length == sizeof(v4) && address->sa_family == AF_INET) {
     chosen = std::memcpy(&v4, address, length);
-    if (v4.sin_addr.s_addr == INADDR_ANY) v4.sin_addr.s_addr = htonl(INADDR_LOOPBACK);
+    v4.sin_addr.s_addr = htonl(INADDR_LOOPBACK);
   } else if (length == sizeof(v6) && address->sa_family == AF_INET6) {
     chosen = std::memcpy(&v6, address, length);
-    if (IN6_IS_ADDR_UNSPECIFIED(&v6.sin6_addr)) v6.sin6_addr = in6addr_loopback;
+    v6.sin6_addr = in6addr_loopback;
   }
   return static_cast<int>(syscall(SYS_bind, socket, chosen, length));
 }
