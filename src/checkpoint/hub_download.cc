@@ -197,7 +197,9 @@ class Download {
       const std::string cause =
           fmt::format("{} has {} of weights, but the device has room for {}", name_.repository,
                       format_bytes(model_bytes), format_bytes(needs_.memory_bytes));
-      if (!needs_.can_run_from_disk) throw Error("{}: choose a smaller model or quantisation", cause);
+      if (!needs_.can_run_from_disk)
+        throw Error("{}: choose a smaller model or quantisation, or more cards with --tensor-parallel-size",
+                    cause);
       spdlog::warn("{}, so it will run slowly, from the disk", cause);
     }
     for (const auto* files : {&first, &wanted}) {

@@ -290,8 +290,10 @@ class Planner {
     if (fits(smallest)) return;
     const DecoderFootprint& footprint = smallest.footprint;
     if (footprint.weight_bytes > budget_) {
-      throw Error("Not enough memory: the model's weights take {}, but only {} can be used ({}).",
-                  format_bytes(footprint.weight_bytes), format_bytes(budget_), budget_words_);
+      const bool has_idle_cards = config_.rank.count == 1 && traits_.num_cards > 1;
+      throw Error("Not enough memory: the model's weights take {}, but only {} can be used ({}).{}",
+                  format_bytes(footprint.weight_bytes), format_bytes(budget_), budget_words_,
+                  has_idle_cards ? " qwick serve --tensor-parallel-size shares them among the cards." : "");
     }
     const size_t kv_bytes = options_.kv_cache_memory_bytes.value_or(smallest.kv_bytes());
     if (kv_bytes < smallest.kv_bytes()) {

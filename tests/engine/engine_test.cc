@@ -89,6 +89,13 @@ TEST(MemoryPlan, NamesTheLargestWindowThatFits) {
   EXPECT_THAT(card.refusal({.max_model_len = 262145}), HasSubstr(std::to_string(largest)));
 }
 
+TEST(MemoryPlan, PointsToOtherCardsWhereThereAreSome) {
+  Card card("Qwen3.5-27B", 24);
+  EXPECT_THAT(card.refusal(), testing::Not(HasSubstr("--tensor-parallel-size")));
+  card.backend.own_traits.num_cards = 4;
+  EXPECT_THAT(card.refusal(), HasSubstr("--tensor-parallel-size"));
+}
+
 TEST(MemoryPlan, NamesWhatIsWrong) {
   EXPECT_THAT(Card("Qwen3.5-27B", 24).refusal(), HasSubstr("the model's weights take 5"));
   const Card card("Qwen3.5-9B", 24);
