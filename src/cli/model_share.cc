@@ -95,11 +95,25 @@ std::string model_name(const ModelOptions& options, Ranks* ranks) {
   return {reinterpret_cast<const char*>(name.data()), name.size()};
 }
 
+// Tells quantisations apart, whose blocks decide where a network is cut.
+size_t down_bytes(const ModelTensors& tensors) {
+  size_t bytes = 0;
+  for (const LayerTensors& layer : tensors.layers) {
+    const auto* experts = std::get_if<ExpertTensors>(&layer.feed_forward);
+    bytes += (experts != nullptr ? experts->routed : std::get<FeedForwardTensors>(layer.feed_forward))
+                 .down.bytes();
+  }
+  return bytes;
+}
+
 // Each machine has its own files and flags.
 void check_same_model(Ranks& ranks, const Checkpoint& checkpoint, const ModelConfig& own) {
-  const size_t marks[] = {hash_of(checkpoint.tensors().final_norm), hash_of(own.rope_frequencies),
-                          hash_of(own.layers), checkpoint.tensors().mtp ? 1U : 0U,
-                          own.feed_forward.holds_all() ? 1U : 0U};
+  const size_t marks[] = {hash_of(checkpoint.tensors().final_norm),
+                          hash_of(own.rope_frequencies),
+                          hash_of(own.layers),
+                          checkpoint.tensors().mtp ? 1U : 0U,
+                          own.feed_forward.holds_all() ? 1U : 0U,
+                          down_bytes(checkpoint.tensors())};
   const std::vector<size_t> all = ranks.exchange(hash_of(marks));
   const auto other = std::ranges::find_if(all, [&](size_t mark) { return mark != all.front(); });
   if (other != all.end() && leads(&ranks))

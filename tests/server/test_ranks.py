@@ -255,9 +255,10 @@ def test_a_size_other_than_that_of_mpirun_is_refused():
 
 
 @on_cpu
-def test_ranks_with_different_models_are_refused():
+@pytest.mark.parametrize("flags", [["--yarn-factor", "2"], ["--quantization", "w8a8"]])
+def test_ranks_with_different_models_are_refused(flags):
     command = program.command("serve", TINY_MODEL, "--port", 0)
-    done = run([*under_mpirun(command, 1), ":", "-np", "1", *command, "--yarn-factor", "2"])
+    done = run([*under_mpirun(command, 1), ":", "-np", "1", *command, *flags])
     assert only_error(done).startswith("rank 1 has another model than rank 0")
 
 
