@@ -77,14 +77,33 @@ def test_biases_and_uneven_shares_of_a_gptq_model(tmp_path):
     assert_passes("gptq", RankComparison(folder, config, tmp_path).findings_of(num_ranks=2))
 
 
+def test_gptq_experts_are_cut_over_two_ranks_and_whole_over_four(tmp_path):
+    sizes = {
+        "num_attention_heads": 8,
+        "linear_num_key_heads": 4,
+        "linear_num_value_heads": 8,
+        "num_experts": 10,
+    }
+    config = hybrid(
+        "Qwen3.5-35B-A3B", 2, moe_intermediate_size=512, shared_expert_intermediate_size=512, **sizes
+    )
+    write_random_checkpoint(config, tmp_path / "plain")
+    folder = quantize(tmp_path / "plain", tmp_path / "model", Groups("gptq"), FP8_MATRIX.search)
+    comparison = RankComparison(folder, config, tmp_path)
+    for size in SIZES[:2]:
+        assert_passes(f"{size} ranks", comparison.findings_of(num_ranks=size))
+
+
 def test_a_gguf_file_with_a_tied_head_and_value_heads_in_turn(tmp_path):
     from support.gguf_files import convert
 
-    config = hybrid("Qwen3.5-4B", 3, linear_num_key_heads=4, linear_num_value_heads=12)
+    heads = {"num_attention_heads": 24, "num_key_value_heads": 4}  # the 27B's
+    heads |= {"linear_num_key_heads": 16, "linear_num_value_heads": 48}
+    config = hybrid("Qwen3.5-4B", 3, intermediate_size=1280, vocab_size=1500, **heads)
     write_random_checkpoint(config, tmp_path / "model")
     path = convert(tmp_path / "model").write(tmp_path / "model.gguf")
     comparison = RankComparison(tmp_path / "model", config, tmp_path, model=str(path))
-    assert_passes("gguf", comparison.findings_of(num_ranks=2))
+    assert_passes("gguf", comparison.findings_of(num_ranks=SIZES[-1]))
 
 
 def test_drafts(tmp_path):
