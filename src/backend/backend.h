@@ -55,6 +55,8 @@ struct FeedForwardWeights {
   std::unique_ptr<Matrix> gate;
   std::unique_ptr<Matrix> up;
   std::unique_ptr<Matrix> down;
+  // Of routed experts: the matrix that the model reads after them, if any. It may be fetched early.
+  const Matrix* next = nullptr;
 };
 
 // What joins a token to the hidden state before it, for the MTP layer.

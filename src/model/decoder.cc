@@ -161,6 +161,7 @@ Decoder::Decoder(Backend& backend, const ModelConfig& config, const ModelTensors
   Loader load(backend, num_pages, on_progress);
   embedding_ = load.matrix(tensors.embedding);
   for (const LayerTensors& layer : tensors.layers) layers_.push_back(load.layer(layer));
+  for (size_t i = 1; i < layers_.size(); ++i) layers_[i - 1].routed.next = layers_[i].mixer_input.get();
   final_norm_ = load.vector(tensors.final_norm);
   if (tensors.head) head_ = load.matrix(*tensors.head);
   if (limits.has_mtp_layer) mtp_ = load.mtp(tensors, head(), limits.max_rows);

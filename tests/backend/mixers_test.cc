@@ -244,6 +244,9 @@ TEST(DeltaRule, LongContext) {
   check_delta_rule({1, 2}, kAlikeKeys, {long_context(2000, 509)});
 }
 
+// A GPU scans so long a step in parts.
+TEST(DeltaRule, LongSteps) { check_delta_rule({1, 2}, !kAlikeKeys, {long_context(9000, 4231)}); }
+
 TEST(DeltaRule, QuickRewinding) { check_delta_rule({1, 2}, !kAlikeKeys, {rejections(3, 12), taking_back()}); }
 
 TEST(DeltaRule, QuickResuming) { check_delta_rule({2, 4}, !kAlikeKeys, {snapshots(), copies()}); }

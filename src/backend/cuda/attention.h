@@ -26,6 +26,7 @@ struct AttentionPartials {
 struct Attention {
   KvPages pages;
   AttentionShape shape;
+  Divisor group{1};  // the query heads of a KV head
   DeviceStep step;
   Rows<Bf16> projected;
   float key_scale = 1;
@@ -34,7 +35,6 @@ struct Attention {
   AttentionPartials partials;
   Rows<Bf16> out;
 
-  constexpr int group_size() const { return shape.num_heads / shape.num_kv_heads; }
   constexpr int page_row(int page, int kv_head) const {
     return (page * shape.num_kv_heads + kv_head) * kPageTokens;
   }
@@ -47,6 +47,7 @@ struct QueryKeyNorms {
 };
 
 constexpr int kShortTileQueries = 16;
+constexpr int kShortStageKeys = 32;  // a short tile takes so many at a time
 constexpr int long_tile_queries(const Gpu& gpu) { return gpu.is_hopper ? 128 : 64; }
 
 // Norms and turns the queries in place and the keys on their way into the cache, and writes the values there.

@@ -8,7 +8,7 @@ namespace {
 
 constexpr int kWarps = 4;
 constexpr int kThreads = kWarps * kWarpSize;
-constexpr int kStageKeys = 32;
+constexpr int kStageKeys = kShortStageKeys;
 constexpr int kStages = 2;
 
 template <int kHeadSize, int kQueries>
@@ -71,11 +71,14 @@ __global__ void __launch_bounds__(kThreads) attention_kernel(const __grid_consta
 
   // Keys of earlier steps can be fetched before the wait.
   const int first_key = tile.tile.first_key;
-  const int first_page_row = page_row(first_key);
+  const int first_page_rows[kStages] = {page_row(first_key), page_row(first_key + kStageKeys)};
+  const int query_block = kIsShort ? 0 : warp_index();
+  const int first_column = kIsShort ? warp_index() * kColumns : 0;
+  RunningAttention<kHeadSize, kColumns> running(tile, 16 * query_block);
   if (first_key + kStages * kStageKeys > tile.sequence.position) wait_for_predecessor();
-  static_assert(kStages * kStageKeys == kPageTokens);
+#pragma unroll
   for (int stage = 0; stage < kStages; ++stage)
-    request(first_key + stage * kStageKeys, first_page_row, stage);
+    request(first_key + stage * kStageKeys, first_page_rows[stage], stage);
   wait_for_predecessor();
   for (int query = threadIdx.x / kPieces; query < kQueries; query += kRowsAPass) {
     copy_async_16(shared.queries + swizzled<kRowBytes>(query, piece), tile.query_values(query) + 8 * piece);
@@ -83,9 +86,6 @@ __global__ void __launch_bounds__(kThreads) attention_kernel(const __grid_consta
   commit_copies();
   wait_for_copies<0>();
 
-  const int query_block = kIsShort ? 0 : warp_index();
-  const int first_column = kIsShort ? warp_index() * kColumns : 0;
-  RunningAttention<kHeadSize, kColumns> running(tile, 16 * query_block);
   for (int key = first_key, stage = 0; key < tile.end_key; key += kStageKeys, stage ^= 1) {
     const int later_key = key + kStages * kStageKeys;
     const int later_page_row = page_row(later_key);

@@ -15,7 +15,8 @@ __global__ void __launch_bounds__(kThreads) merge_kernel(const __grid_constant__
 
   const bool has_row = blockIdx.x < attention.step.counts->split_rows;
   const SplitRow split = has_row ? attention.step.split_rows[blockIdx.x] : SplitRow{};
-  if (has_row || blockIdx.x == 0) wait_and_release();
+  release_successor();
+  if (has_row || blockIdx.x == 0) wait_for_predecessor();
   if (!has_row) return;
 
   const AttentionShape& shape = attention.shape;

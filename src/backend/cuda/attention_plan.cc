@@ -6,7 +6,7 @@ namespace qwick::cuda {
 
 AttentionPlanner::AttentionPlanner(const Gpu& gpu, const AttentionShape& shape)
     : group_size_(shape.num_heads / shape.num_kv_heads),
-      short_{true, kShortTileQueries, ceil_div(2 * gpu.num_sms, shape.num_kv_heads), kPageTokens},
+      short_{true, kShortTileQueries, ceil_div(2 * gpu.num_sms, shape.num_kv_heads), kShortStageKeys},
       long_{false, long_tile_queries(gpu), std::max(gpu.num_sms / shape.num_kv_heads, 1), 8 * kPageTokens} {}
 
 void AttentionPlanner::plan(std::span<const StepSequence> sequences) {
@@ -55,7 +55,8 @@ void AttentionPlanner::plan(std::span<const StepSequence> sequences, Kind& kind)
     const StepSequence& sequence = sequences[index];
     if (num_query_tiles(sequence) == 0) continue;
     const int wanted_splits = splits_of(sequence, wanted_tiles);
-    const int split_keys = round_up(ceil_div(sequence.max_length, wanted_splits), kPageTokens);
+    const int split_keys =
+        round_up(ceil_div(sequence.max_length, wanted_splits), std::min(kind.least_keys, kPageTokens));
     const int num_splits = ceil_div(sequence.max_length, split_keys);
     // The last queries see the most keys, so they start first.
     for (int tile = num_query_tiles(sequence) - 1; tile >= 0; --tile) {

@@ -18,13 +18,13 @@ struct QueryTile {
 
   // `query` counts from the tile's first. Those past the sequence's end stand in for its last.
   __device__ int last_query() const {
-    return sequence.num_rows * attention.group_size() - 1 - tile.first_query;
+    return sequence.num_rows * attention.group.divisor() - 1 - tile.first_query;
   }
   __device__ int token(int query) const {
-    return (tile.first_query + min(query, last_query())) / attention.group_size();
+    return attention.group.quotient(tile.first_query + min(query, last_query()));
   }
   __device__ int head(int query) const {
-    return kv_head * attention.group_size() + (tile.first_query + query) % attention.group_size();
+    return kv_head * attention.group.divisor() + attention.group.remainder(tile.first_query + query);
   }
   __device__ int position(int query) const { return sequence.position + token(query); }
   __device__ const Bf16* query_values(int query) const {

@@ -4,6 +4,12 @@
 
 #include "backend/cuda/mma.cuh"
 
+#if __CUDA_ARCH__ >= 900
+#define QWICK_BARRIER_TEST "try_wait"
+#else
+#define QWICK_BARRIER_TEST "test_wait"
+#endif
+
 namespace qwick::cuda {
 
 // Its phase flips once `count` threads have arrived and all expected bytes are in.
@@ -36,16 +42,30 @@ class Barrier {
 
   // Waits for the phase of this parity to end. On a new barrier, parity 1 has.
   __device__ void wait(int parity) {
-#if __CUDA_ARCH__ >= 900
-#define QWICK_BARRIER_TEST "try_wait"
-#else
-#define QWICK_BARRIER_TEST "test_wait"
-#endif
     asm volatile("{\n.reg .pred done;\nagain:\nmbarrier." QWICK_BARRIER_TEST
                  ".parity.shared.b64 done, [%0], %1;\n@!done bra again;\n}" ::"r"(address()),
                  "r"(parity)
                  : "memory");
-#undef QWICK_BARRIER_TEST
+  }
+
+  // For lanes that each have their own barrier. The warp stays together.
+  __device__ void wait_for_all_lanes(int parity) {
+    asm volatile("{\n.reg .pred done;\nagain:\nmbarrier." QWICK_BARRIER_TEST
+                 ".parity.shared.b64 done, [%0], %1;\nvote.sync.all.pred done, done, 0xffffffff;\n@!done "
+                 "bra.uni again;\n}" ::"r"(address()),
+                 "r"(parity)
+                 : "memory");
+    __syncwarp();
+  }
+
+  __device__ bool is_done(int parity) {
+    int done;
+    asm volatile(
+        "{\n.reg .pred p;\nmbarrier.test_wait.parity.shared.b64 p, [%1], %2;\nselp.b32 %0, 1, 0, p;\n}"
+        : "=r"(done)
+        : "r"(address()), "r"(parity)
+        : "memory");
+    return done != 0;
   }
 
   __device__ uint32_t address() const { return shared_address(&state_); }

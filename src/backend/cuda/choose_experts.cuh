@@ -5,73 +5,73 @@
 
 namespace qwick::cuda {
 
-struct Choice {
-  int expert = 0;
-  float weight = 0;
-};
-
-template <int kPerLane>
-__device__ Choice choose_among(const float* scores, const FeedForwardShape& shape) {
-  const int lane = lane_index();
-  const float shared_score = __ldcg(scores + shape.num_experts);
-  float4 own_scores[kPerLane / 4];  // rows are padded to a multiple of four
+// A warp takes one row's router scores, and lane i gets the expert with the i-th largest key. The keys are
+// key_of(score's sort_key) in the upper bits, and put the lowest expert first among equals.
+template <typename KeyOf>
+__device__ uint32_t rank_experts(const float* scores, int num_experts, int num_wanted, KeyOf key_of) {
+  constexpr int kLoads = kMaxExperts / (4 * kWarpSize);
+  uint32_t keys[kLoads][4] = {};
 #pragma unroll
-  for (int i = 0; i < kPerLane / 4; ++i) {
-    own_scores[i] =
-        __ldcg(reinterpret_cast<const float4*>(scores) + min(lane * kPerLane / 4 + i, shape.num_experts / 4));
+  for (int load = 0; load < kLoads; ++load) {  // rows are padded to a multiple of four
+    const int first = 4 * (load * kWarpSize + lane_index());
+    if (first < num_experts) store_as(keys[load], __ldcg(reinterpret_cast<const uint4*>(scores + first)));
   }
-  uint32_t keys[kPerLane];  // 0 for an expert that is taken or absent, so that even NaN picks a real one
-  memcpy(keys, own_scores, sizeof(keys));
 #pragma unroll
-  for (int i = 0; i < kPerLane; ++i) {
-    keys[i] = lane * kPerLane + i < shape.num_experts ? max(sort_key(__uint_as_float(keys[i])), 1U) : 0;
+  for (int load = 0; load < kLoads; ++load) {
+    if (4 * load * kWarpSize >= num_experts) break;
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      const int expert = 4 * (load * kWarpSize + lane_index()) + i;
+      const uint32_t key = key_of(sort_key(__uint_as_float(keys[load][i]))) | (kMaxExperts - 1 - expert);
+      keys[load][i] = expert < num_experts ? key : 0;
+    }
   }
-  // Each lane offers its best. Among equals the lowest lane wins, which holds the lowest experts.
-  const auto take_best = [&](uint32_t& best, int& place) {
-    best = 0;
-#pragma unroll
-    for (const uint32_t own : keys) best = max(best, own);
-#pragma unroll
-    for (int i = kPerLane - 1; i >= 0; --i) place = keys[i] == best ? i : place;
-#pragma unroll
-    for (int i = 0; i < kPerLane; ++i) keys[i] = i == place ? 0 : keys[i];
-  };
-  uint32_t offered = 0;
-  int offered_place = 0;
-  take_best(offered, offered_place);
-  int expert = shape.num_experts;
-  uint32_t key = sort_key(-INFINITY);
+  uint32_t own = 0;
+  uint32_t last = 0;
 #pragma unroll 1
-  for (int rank = 0; rank < shape.num_chosen; ++rank) {
-    const uint32_t best = __reduce_max_sync(kAllLanes, offered);
-    const unsigned holders = __ballot_sync(kAllLanes, offered == best);
-    const int winner = __shfl_sync(kAllLanes, lane * kPerLane + offered_place, __ffs(holders) - 1);
-    expert = lane == rank ? winner : expert;
-    key = lane == rank ? best : key;
-    if ((holders & -holders) == 1U << lane) take_best(offered, offered_place);
+  for (int rank = 0; rank < num_wanted; ++rank) {
+    // The keys below the last one wrap round, and so come out on top.
+    uint32_t best[2] = {};
+#pragma unroll
+    for (int i = 0; i < 4 * kLoads; ++i) best[i % 2] = __viaddmax_u32(keys[i / 4][i % 4], -last, best[i % 2]);
+    last += __reduce_max_sync(kAllLanes, max(best[0], best[1]));
+    own = lane_index() == rank ? last : own;
   }
-  const float score = from_sort_key(key);
-  const float odds = fast_exp2((score - __shfl_sync(kAllLanes, score, 0)) * kLog2E);
+  return own;
+}
+
+// Lane i < num_chosen gets one of the best experts, and the others the shared one, numbered num_experts.
+__device__ inline int choose_experts(const float* scores, int num_experts, int num_chosen) {
+  constexpr uint32_t kIndexMask = kMaxExperts - 1;
+  uint32_t key =
+      rank_experts(scores, num_experts, num_chosen + 1, [](uint32_t bits) { return bits & ~kIndexMask; });
+  // The bits that gave way to the index count only if the last one chosen ties with the next.
+  const uint32_t cut = __shfl_sync(kAllLanes, key, num_chosen - 1) & ~kIndexMask;
+  if (__builtin_expect(__any_sync(kAllLanes, lane_index() == num_chosen && key >= cut), false)) {
+    const uint32_t floor = max(cut, 1U) - 1;
+    key = rank_experts(scores, num_experts, num_chosen, [&](uint32_t bits) {
+      return min(max(bits, floor) - floor, kMaxExperts + 1U) * kMaxExperts;
+    });
+  }
+  return lane_index() < num_chosen ? ~key & kIndexMask : num_experts;
+}
+
+constexpr int kNotHeld = -1;
+
+// Numbers a lane's expert among the routed ones that this rank holds.
+__device__ inline int as_held(int expert, const FeedForwardShape& shape) {
+  return lane_index() < shape.num_chosen && shape.holds(expert) ? expert - shape.held.first : kNotHeld;
+}
+
+// The weight of each lane's expert. What another rank adds gets none.
+__device__ inline float weigh_experts(const float* scores, int expert, const FeedForwardShape& shape) {
+  const float score = __ldcg(scores + expert);
+  const bool is_routed = lane_index() < shape.num_chosen;
+  const float largest = from_sort_key(__reduce_max_sync(kAllLanes, is_routed ? sort_key(score) : 0));
+  const float odds = is_routed ? fast_exp2((score - largest) * kLog2E) : 0;
   const float total = lane_sum<kMaxChosenExperts + 1>(odds);
-  return {expert, lane < shape.num_chosen ? __fdividef(odds, total) : sigmoid(shared_score)};
-}
-
-// A warp takes one row's router scores. Lane i < num_chosen gets the i-th best expert, and lane num_chosen
-// the shared one, numbered num_experts.
-__device__ inline Choice choose_experts(const float* scores, const FeedForwardShape& shape) {
-  constexpr int kMostPerLane = kMaxExperts / kWarpSize;
-  return shape.num_experts <= kMaxExperts / 2 ? choose_among<kMostPerLane / 2>(scores, shape)
-                                              : choose_among<kMostPerLane>(scores, shape);
-}
-
-constexpr int kNotHeld = kMaxExperts + 1;
-
-// Numbers a lane's routed expert among those that this rank holds. What another rank adds gets no weight.
-__device__ inline Choice as_held(Choice choice, const FeedForwardShape& shape) {
-  if (lane_index() >= shape.num_chosen)
-    return {choice.expert, shape.adds_shared_expert() ? choice.weight : 0};
-  return shape.holds(choice.expert) ? Choice{choice.expert - shape.held.first, choice.weight}
-                                    : Choice{kNotHeld};
+  if (!(is_routed ? shape.holds(expert) : shape.adds_shared_expert())) return 0;
+  return is_routed ? __fdividef(odds, total) : sigmoid(score);
 }
 
 }  // namespace qwick::cuda

@@ -260,9 +260,8 @@ class CudaBackend : public Backend {
              const FeedForwardWeights& routed, const FeedForwardWeights& shared,
              Activations& scores) override {
     if (are_few(num_rows())) {
-      work_->many_rows.settle();
       has_kept_input_ = true;
-      return project_few_rows(gpu_, normed(residual, norm), own(router), destination(scores),
+      return project_few_rows(gpu_, normed(settled(residual), norm), own(router), destination(scores),
                               work_->kept_input);
     }
     work_->many_rows.route(normed(residual, norm), own(router), segments_of(routed), segments_of(shared),
@@ -303,24 +302,16 @@ class CudaBackend : public Backend {
                          .result = result};
     run_recurrence(gpu_, rule, shape_->counts.sequences);
     if (!shape_->has_long_sequences()) return;
-    const std::vector<int32_t>& starts = shape_->first_chunks;
-    for (auto first = starts.begin(); first + 1 != starts.end();) {
-      const auto end = std::upper_bound(first, starts.end(), *first + work_->scan.num_chunks) - 1;
-      prepare_chunks(gpu_, rule, *first, *end - *first, work_->scan);
-      (gpu_.is_hopper ? scan_chunks_on_hopper : scan_chunks_on_any_card)(
-          gpu_, rule, static_cast<int>(first - starts.begin()), static_cast<int>(end - first), work_->scan);
-      first = end;
-    }
+    run_long_sequences(gpu_, rule, shape_->first_chunks, work_->scan);
     finish_long_rows(gpu_, rule, num_rows());
   }
 
   void project_add(const Activations& in, const Matrix& weights, Activations& residual) override {
-    work_->many_rows.settle();
-    const Destination out{Destination::kAddF32, own(residual).memory.get(), own(residual).stride};
+    const Rows<float> out = rows_of<float>(settled(residual));
     if (are_few(num_rows()))
-      return project_add_few_rows(gpu_, rows_of<Bf16>(in), num_rows(), own(weights),
-                                  rows_of<float>(residual));
-    work_->many_rows.project(rows_of<Bf16>(in), num_rows(), own(weights), out);
+      return project_add_few_rows(gpu_, rows_of<Bf16>(in), num_rows(), own(weights), out);
+    work_->many_rows.project(rows_of<Bf16>(in), num_rows(), own(weights),
+                             {Destination::kAddF32, out.values, out.stride});
   }
 
   void feed_forward(const Norm& norm, const FeedForwardWeights& weights, Activations& residual) override {
@@ -332,12 +323,12 @@ class CudaBackend : public Backend {
   void mix_experts(const Norm& norm, const Activations& scores, const FeedForwardWeights& routed,
                    const FeedForwardWeights& shared, Activations& residual) override {
     const NormedRows in = normed(residual, norm);
-    const KeptInput* kept = std::exchange(has_kept_input_, false) ? work_->kept_input : nullptr;
+    KeptInput* kept = std::exchange(has_kept_input_, false) ? work_->kept_input : nullptr;
     if (are_few(in.num_rows) &&
         can_mix_few_rows(gpu_, in.num_rows, config_.feed_forward, segments_of(routed), segments_of(shared))) {
-      work_->many_rows.settle();
-      mix_experts_for_few_rows(gpu_, in, config_.feed_forward, rows_of<float>(scores), segments_of(routed),
-                               segments_of(shared), work_->many_rows.hidden_scratch(), kept);
+      mix_experts_for_few_rows(gpu_, settled(in), config_.feed_forward, rows_of<float>(scores),
+                               segments_of(routed), segments_of(shared), work_->many_rows.hidden_scratch(),
+                               kept, routed.next != nullptr ? &own(*routed.next) : nullptr);
     } else {
       work_->many_rows.mix_experts(step(), in, rows_of<float>(scores), segments_of(routed),
                                    segments_of(shared));
@@ -353,8 +344,7 @@ class CudaBackend : public Backend {
   }
 
   void average(Activations& residual) override {
-    work_->many_rows.settle();
-    const Rows<float> rows = rows_of<float>(residual);
+    const Rows<float> rows = rows_of<float>(settled(residual));
     if (collectives_) collectives_->average({rows[0], rows[num_rows()]});
   }
 
@@ -370,21 +360,18 @@ class CudaBackend : public Backend {
 
   void pair_with_previous(const Matrix& table, const Activations& residual, const PairingNorms& norms,
                           const HiddenCache& cache, Activations& pairs, Activations& out) override {
-    work_->many_rows.settle();
     cuda::pair_with_previous(gpu_, step(),
-                             {own(table).segments.front().weights, normed(residual, norms.final),
+                             {own(table).segments.front().weights, normed(settled(residual), norms.final),
                               floats(&norms.embedding), floats(&norms.hidden), config_.norm_epsilon,
                               own(cache).states, rows_of<Bf16>(pairs), rows_of<float>(out)});
   }
 
   void keep_hidden(const Activations& residual, const Norm& norm, HiddenCache& cache) override {
-    work_->many_rows.settle();
-    cuda::keep_hidden(gpu_, step(), shape_->snapshots, normed(residual, norm), own(cache).states);
+    cuda::keep_hidden(gpu_, step(), shape_->snapshots, normed(settled(residual), norm), own(cache).states);
   }
 
   std::vector<float> read(const Activations& activations, int num_rows) override {
-    work_->many_rows.settle();
-    const CudaActivations& source = own(activations);
+    const CudaActivations& source = own(settled(activations));
     std::vector<float> values(static_cast<size_t>(num_rows) * source.width);
     std::vector<Bf16> narrow(source.precision == Precision::kFull ? 0 : values.size());
     const size_t size = activation_bytes(source.precision);
@@ -395,8 +382,7 @@ class CudaBackend : public Backend {
   }
 
   void write(std::span<const float> values, Activations& activations) override {
-    work_->many_rows.settle();
-    const CudaActivations& target = own(activations);
+    const CudaActivations& target = own(settled(activations));
     std::vector<Bf16> narrow;
     if (target.precision != Precision::kFull)
       std::ranges::transform(values, std::back_inserter(narrow), float_to_bf16);
@@ -421,6 +407,13 @@ class CudaBackend : public Backend {
   int num_rows() const { return shape_->counts.rows; }
   bool are_few(int num_rows) const { return are_few_rows(gpu_, num_rows, config_.hidden_size); }
 
+  // Only ManyRows can take a residual that has yet to get the last experts' sum.
+  template <typename Residual>
+  const Residual& settled(const Residual& residual) {
+    work_->many_rows.settle();
+    return residual;
+  }
+
   NormedRows normed(const Activations& residual, const Norm& norm) const {
     return {rows_of<float>(residual), floats(&norm), config_.residual_epsilon(), own(residual).width,
             num_rows()};
@@ -428,8 +421,7 @@ class CudaBackend : public Backend {
 
   void project(const NormedRows& in, const Matrix& weights, const float* bias, const Activations& out) {
     if (!are_few(in.num_rows)) return work_->many_rows.project(in, own(weights), destination(out, bias));
-    work_->many_rows.settle();
-    project_few_rows(gpu_, in, own(weights), destination(out, bias));
+    project_few_rows(gpu_, settled(in), own(weights), destination(out, bias));
   }
 
   // Writes the step's keys and values to the cache.
@@ -438,6 +430,7 @@ class CudaBackend : public Backend {
     const bool is_scaled = limits_.kv_format == KvFormat::kFp8;
     const Attention attention{.pages = own(cache).pages,
                               .shape = config_.attention,
+                              .group = Divisor(config_.attention.num_heads / config_.attention.num_kv_heads),
                               .step = step(),
                               .projected = rows_of<Bf16>(projected),
                               .key_scale = is_scaled ? weights.key_scale : 1,

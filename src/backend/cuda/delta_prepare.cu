@@ -211,14 +211,15 @@ __device__ void solve_block_column(const Lower& lower, int column, const float* 
 }
 
 __global__ void __launch_bounds__(kThreads, 2)
-    prepare_kernel(const __grid_constant__ DeltaRule rule, int first_chunk, ScanScratch scratch) {
+    prepare_kernel(const __grid_constant__ DeltaRule rule, const __grid_constant__ ScanRound round) {
   __shared__ __align__(128) Shared shared;
   extern __shared__ __align__(16) HeadTaps taps[];
   release_successor();
   const DeltaShape& shape = rule.shape;
+  const ScanScratch& scratch = round.scratch;
   const int key_head = blockIdx.x % shape.num_key_heads;
   const int index = blockIdx.x / shape.num_key_heads;
-  const ScanChunk planned = rule.step.chunks[first_chunk + index];
+  const ScanChunk planned = rule.step.chunks[round.chunks.first + index];
   const Chunk chunk{rule, rule.step.sequences[planned.sequence], planned.first_token, planned.num_tokens,
                     planned.snapshot_slot};
   const int warp = warp_index();
@@ -234,7 +235,7 @@ __global__ void __launch_bounds__(kThreads, 2)
                      mixing(first + head));
   };
   chunk.request_taps(key_head, taps);
-  wait_for_predecessor();
+  if (!round.follows_scan) wait_for_predecessor();
   make_gates(0);
   chunk.convolve(key_head, taps, shared.keys, scratch.keys[blockIdx.x],
                  scratch.values + index * shape.num_value_heads);
@@ -294,15 +295,15 @@ __global__ void __launch_bounds__(kThreads, 2)
     if (head < num_heads)
       solve_block_column(shared.lower[head], row_block, shared.beta[head], mixing(first + head));
   }
+  if (blockIdx.x == gridDim.x - 1) wait_for_predecessor();
 }
 
 }  // namespace
 
-void prepare_chunks(const Gpu& gpu, const DeltaRule& rule, int first_chunk, int num_chunks,
-                    const ScanScratch& scratch) {
+void prepare_chunks(const Gpu& gpu, const DeltaRule& rule, const ScanRound& round) {
   const int taps_bytes = (2 + rule.shape.heads_per_key()) * sizeof(HeadTaps);
-  launch<prepare_kernel>(gpu, {dim3(num_chunks * rule.shape.num_key_heads), kThreads, taps_bytes}, rule,
-                         first_chunk, scratch);
+  launch<prepare_kernel>(gpu, {dim3(round.chunks.count * rule.shape.num_key_heads), kThreads, taps_bytes},
+                         rule, round);
 }
 
 }  // namespace qwick::cuda

@@ -87,13 +87,20 @@ struct ScanScratch {
 // Runs the short sequences. For long ones it only folds what their rings hold into their states.
 void run_recurrence(const Gpu& gpu, const DeltaRule& rule, int num_sequences);
 
-// The long sequences' three stages. The first two take consecutive chunks that fit the scratch.
-void prepare_chunks(const Gpu& gpu, const DeltaRule& rule, int first_chunk, int num_chunks,
-                    const ScanScratch& scratch);
-void scan_chunks_on_hopper(const Gpu& gpu, const DeltaRule& rule, int first_long_sequence,
-                           int num_long_sequences, const ScanScratch& scratch);
-void scan_chunks_on_any_card(const Gpu& gpu, const DeltaRule& rule, int first_long_sequence,
-                             int num_long_sequences, const ScanScratch& scratch);
+// Consecutive chunks that fit the scratch.
+struct ScanRound {
+  Range sequences;  // among the long ones
+  Range chunks;
+  ScanScratch scratch;
+  bool follows_scan = false;  // of the same sequence's earlier chunks, for which its preparing need not wait
+};
+
+// `first_chunks` is StepShape's. It prepares and scans them in rounds, and finish_long_rows comes next.
+void run_long_sequences(const Gpu& gpu, const DeltaRule& rule, std::span<const int32_t> first_chunks,
+                        const ScanScratch& scratch);
+void prepare_chunks(const Gpu& gpu, const DeltaRule& rule, const ScanRound& round);
+void scan_chunks_on_hopper(const Gpu& gpu, const DeltaRule& rule, const ScanRound& round);
+void scan_chunks_on_any_card(const Gpu& gpu, const DeltaRule& rule, const ScanRound& round);
 void finish_long_rows(const Gpu& gpu, const DeltaRule& rule, int num_rows);
 
 }  // namespace qwick::cuda

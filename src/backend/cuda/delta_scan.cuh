@@ -15,15 +15,16 @@ using State = float[kDeltaHeadSize / 8][4];  // [value, key]
 using ByToken = float[kChunkTokens / 8][4];  // [value, token]
 using WarpValues = Bf16[kChunkTokens][16];
 
-// One head of the long sequence that blockIdx.y names.
+// One head of the long sequence that blockIdx.y names, as far as the round has its chunks.
 struct Track {
-  __device__ Track(const DeltaRule& rule, const ScanScratch& scratch, int first_long_sequence, int head)
-      : rule(rule), scratch(scratch), head(head) {
-    const int32_t* first_chunks = rule.step.first_chunks + first_long_sequence;
-    chunks = rule.step.chunks + first_chunks[blockIdx.y];
+  __device__ Track(const DeltaRule& rule, const ScanRound& round, int head)
+      : rule(rule), scratch(round.scratch), head(head) {
+    const int32_t* own = rule.step.first_chunks + round.sequences.first + blockIdx.y;
+    const int first = max(own[0], round.chunks.first);
+    chunks = rule.step.chunks + first;
     sequence = rule.step.sequences[chunks->sequence];
-    num_chunks = first_chunks[blockIdx.y + 1] - first_chunks[blockIdx.y];
-    first_in_scratch = first_chunks[blockIdx.y] - first_chunks[0];
+    num_chunks = min(own[1], round.chunks.first + round.chunks.count) - first;
+    first_in_scratch = first - round.chunks.first;
   }
 
   __device__ const ChunkKeys& keys(int chunk) const {
@@ -37,7 +38,7 @@ struct Track {
   }
 
   __device__ void load_state(State& state, int first_value) const {
-    if (sequence.position == 0) return;
+    if (sequence.position + chunks->first_token == 0) return;
     for_each_pair(state, sequence.slot, first_value, [](float* own, const float* cached) {
       const float2 pair = load_as<float2>(cached);
       own[0] = pair.x;

@@ -97,12 +97,11 @@ __device__ void fetch(void* shared, const void* global) {
 }
 
 __global__ void __launch_bounds__(kThreads)
-    scan_kernel(const __grid_constant__ DeltaRule rule, int first_long_sequence,
-                const __grid_constant__ ScanScratch scratch) {
+    scan_kernel(const __grid_constant__ DeltaRule rule, const __grid_constant__ ScanRound round) {
   extern __shared__ __align__(128) char memory[];
   auto* stages = reinterpret_cast<Stage*>(memory);
   release_successor();
-  const Track track(rule, scratch, first_long_sequence, blockIdx.x / kBlocksAHead);
+  const Track track(rule, round, blockIdx.x / kBlocksAHead);
   const int part = blockIdx.x % kBlocksAHead;
   const int warp = warp_index();
   const int lane = lane_index();
@@ -152,14 +151,12 @@ __global__ void __launch_bounds__(kThreads)
 }  // namespace
 }  // namespace scan
 
-void scan_chunks_on_any_card(const Gpu& gpu, const DeltaRule& rule, int first_long_sequence,
-                             int num_long_sequences, const ScanScratch& scratch) {
+void scan_chunks_on_any_card(const Gpu& gpu, const DeltaRule& rule, const ScanRound& round) {
   using namespace scan;
-  const dim3 grid(rule.shape.num_value_heads * kBlocksAHead, num_long_sequences);
+  const dim3 grid(rule.shape.num_value_heads * kBlocksAHead, round.sequences.count);
   const int least_bytes =
       std::cmp_less_equal(grid.x * grid.y, gpu.num_sms) ? gpu.exclusive_shared_bytes() : 0;
-  launch<scan_kernel>(gpu, {grid, kThreads, std::max<int>(2 * sizeof(Stage), least_bytes)}, rule,
-                      first_long_sequence, scratch);
+  launch<scan_kernel>(gpu, {grid, kThreads, std::max<int>(2 * sizeof(Stage), least_bytes)}, rule, round);
 }
 
 }  // namespace qwick::cuda

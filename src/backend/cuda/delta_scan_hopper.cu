@@ -196,12 +196,10 @@ __device__ void scan_chunks(const Track& track, Shared& shared) {
 #endif
 
 __global__ void __launch_bounds__(kThreads, 1)
-    scan_kernel(const __grid_constant__ DeltaRule rule, int first_long_sequence,
-                const __grid_constant__ ScanScratch scratch) {
+    scan_kernel(const __grid_constant__ DeltaRule rule, const __grid_constant__ ScanRound round) {
 #ifdef QWICK_HOPPER
   extern __shared__ __align__(1024) char memory[];
   auto& shared = *reinterpret_cast<Shared*>(memory);
-  release_successor();
   if (threadIdx.x < kStages) {
     shared.filled[threadIdx.x].init(kWarpSize + 1);
     shared.emptied[threadIdx.x].init(kWarps);
@@ -218,9 +216,9 @@ __global__ void __launch_bounds__(kThreads, 1)
     }
   }
   fence_async_proxy();
-  const Track track(rule, scratch, first_long_sequence, blockIdx.x / kBlocksAHead);
+  const Track track(rule, round, blockIdx.x / kBlocksAHead);
   __syncthreads();
-  wait_for_predecessor();
+  wait_and_release();  // the next round's preparing relies on this wait
   const int warp = warp_index();
   if (warp < kWarps) {
     scan_chunks(track, shared);
@@ -233,11 +231,10 @@ __global__ void __launch_bounds__(kThreads, 1)
 }  // namespace
 }  // namespace scan
 
-void scan_chunks_on_hopper(const Gpu& gpu, const DeltaRule& rule, int first_long_sequence,
-                           int num_long_sequences, const ScanScratch& scratch) {
+void scan_chunks_on_hopper(const Gpu& gpu, const DeltaRule& rule, const ScanRound& round) {
   using namespace scan;
-  const dim3 grid(rule.shape.num_value_heads * kBlocksAHead, num_long_sequences);
-  launch<scan_kernel>(gpu, {grid, kThreads, sizeof(Shared)}, rule, first_long_sequence, scratch);
+  const dim3 grid(rule.shape.num_value_heads * kBlocksAHead, round.sequences.count);
+  launch<scan_kernel>(gpu, {grid, kThreads, sizeof(Shared)}, rule, round);
 }
 
 }  // namespace qwick::cuda

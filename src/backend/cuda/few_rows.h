@@ -9,9 +9,9 @@ namespace qwick::cuda {
 
 constexpr int kFewRows = 8;
 
-// A normed input that one product leaves for the next. Its rows follow this.
+// A normed input that one product leaves for the next.
 struct KeptInput {
-  float square_sums[kFewRows][8];  // of each warp's share
+  float square_sums[16];  // of each warp's share
 };
 size_t kept_input_bytes(int width);
 
@@ -26,11 +26,13 @@ void project_few_rows(const Gpu& gpu, const NormedRows& in, const CudaMatrix& we
 void project_add_few_rows(const Gpu& gpu, Rows<Bf16> in, int num_rows, const CudaMatrix& weights,
                           Rows<float> out);
 
-// These add to `in.residual`. `hidden` is scratch for the values between the two products.
+// These add to `in.residual`. `hidden` is scratch for the values between the two products. `kept` and `next`,
+// the matrix that is read after the experts, may be null.
 void feed_few_rows_forward(const Gpu& gpu, const NormedRows& in, const FeedForwardSegments& weights,
                            Bf16* hidden);
 void mix_experts_for_few_rows(const Gpu& gpu, const NormedRows& in, const FeedForwardShape& shape,
                               Rows<float> scores, const FeedForwardSegments& routed,
-                              const FeedForwardSegments& shared, Bf16* hidden, const KeptInput* kept);
+                              const FeedForwardSegments& shared, Bf16* hidden, KeptInput* kept,
+                              const CudaMatrix* next);
 
 }  // namespace qwick::cuda

@@ -77,6 +77,20 @@ class Arena {
   size_t used_ = 0;
 };
 
+// Division by a number that is fixed at launch. Exact while value * divisor is below 2^31.
+class Divisor {
+ public:
+  explicit Divisor(int divisor) : divisor_(divisor), inverse_((uint64_t{1} << 31) / divisor + 1) {}
+
+  constexpr int divisor() const { return divisor_; }
+  constexpr int quotient(int value) const { return static_cast<int>(uint64_t{2U * value} * inverse_ >> 32); }
+  constexpr int remainder(int value) const { return value - quotient(value) * divisor_; }
+
+ private:
+  int divisor_;
+  uint32_t inverse_;
+};
+
 // The bits of a BF16 value.
 using Bf16 = uint16_t;
 

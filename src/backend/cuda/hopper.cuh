@@ -41,13 +41,10 @@ __device__ inline void arrive_in_cluster(Barrier& barrier, int num_blocks) {
       : "memory");
 }
 
-// For bytes that are read once a step, L2 drops them first, and so keeps code and activations.
 __device__ inline uint64_t cache_policy(bool is_read_once) {
-  uint64_t once;
   uint64_t usual;
-  asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(once));
   asm("createpolicy.fractional.L2::evict_normal.b64 %0;" : "=l"(usual));
-  return is_read_once ? once : usual;
+  return is_read_once ? streaming_policy() : usual;
 }
 
 // Copies the map's box at (byte column, row) into a swizzled tile.
@@ -166,7 +163,7 @@ __device__ void pin(uint4 (&operands)[kCount]) {
 // sums (64 x 8 kFragments) = a * b^T, plus what they held if `accumulates`, over 32 bytes of each row. Warp w
 // of the warpgroup holds rows 16 w to 16 w + 15, as fragments.
 template <WeightFormat kFormat, int kFragments>
-__device__ void warpgroup_mma(float (&sums)[kFragments][4], uint64_t a, uint64_t b, bool accumulates = true) {
+__device__ void warpgroup_mma(float (&sums)[kFragments][4], uint64_t a, uint64_t b, bool accumulates) {
 #define QWICK_WGMMA(fragments, n, operands, flag, types, layouts)                                         \
   asm volatile("{\n.reg .pred p;\nsetp.ne.b32 p, " flag ", 0;\nwgmma.mma_async.sync.aligned.m64n" n types \
                " {" QWICK_NAMES_##fragments "}, " operands ", p, 1, 1" layouts ";\n}"                     \

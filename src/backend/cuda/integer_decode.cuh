@@ -15,9 +15,6 @@ constexpr float kRebias = 0x1p32F;
 template <WeightFormat kFormat>
 using Format = std::integral_constant<WeightFormat, kFormat>;
 
-// Makes the compiler keep a value in a register, rather than work it out again at every step.
-__device__ inline int kept(int value) { return __shfl_sync(kAllLanes, value, lane_index()); }
-
 // 16 rows by kStepColumns, as four operands.
 using StepWeights = uint4[kStepColumns / 16];
 

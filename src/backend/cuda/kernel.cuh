@@ -76,6 +76,13 @@ __device__ inline void wait_and_release() {
 __device__ inline int lane_index() { return threadIdx.x % kWarpSize; }
 // Tells the compiler that all lanes agree on a value.
 __device__ inline int uniform(int value) { return __shfl_sync(kAllLanes, value, 0); }
+// Makes the compiler keep a value in a register, rather than work it out again in every turn of a loop.
+__device__ inline int kept(int value) { return __shfl_sync(kAllLanes, value, lane_index()); }
+__device__ inline int kept_lane_index() {
+  const int lane = kept(lane_index());
+  __builtin_assume(lane >= 0 && lane < kWarpSize);
+  return lane;
+}
 __device__ inline int warp_index() { return uniform(threadIdx.x / kWarpSize); }
 
 template <typename T>
@@ -122,6 +129,20 @@ __device__ inline void prefetch_to_l2(const void* address, int bytes) {
 #if __CUDA_ARCH__ >= 900
   asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(address), "r"(bytes));
 #endif
+}
+
+constexpr int kLineBytes = 128;
+
+// Brings a line to L2, from where it then streams almost twice as fast as after a prefetch.
+__device__ inline int touch_line(const void* line) {
+  int value;
+  asm volatile("ld.global.cg.L2::128B.b32 %0, [%1];" : "=r"(value) : "l"(line));
+  return value;
+}
+
+// Takes the sum of what touch_line returned. The assembler drops loads whose values nothing depends on.
+__device__ inline void wait_for_touches(int sum) {
+  if (sum == 1) __nanosleep(0);
 }
 
 __device__ inline uint32_t pack_bf16(float low, float high) {

@@ -47,22 +47,24 @@ ManyRows::ManyRows(const Gpu& gpu, const ModelConfig& config, const StepLimits& 
                       .progress = arena.take<int32_t>(most_progress_counters(gpu, shape_, limits.max_rows))};
 }
 
-void ManyRows::want(const Weights& weights, Operands& operands) const {
-  const WeightFormat format = operand_format(gpu_, weights.format);
+WeightFormat ManyRows::format_for(const FeedForwardSegments& weights, const Segment& one) const {
+  return weights.needs_decoding() ? WeightFormat::kBf16 : operand_format(gpu_, one.weights.format);
+}
+
+void ManyRows::want(WeightFormat format, int width, Operands& operands) const {
   Operand& operand = operands.in(format) = inputs_.in(format);
-  operand.bytes.stride = weights.columns() * static_cast<int>(value_bytes(format));
-  operand.scales.stride = weights.columns() / kFp8Block;
+  operand.bytes.stride = width * static_cast<int>(value_bytes(format));
+  operand.scales.stride = width / kFp8Block;
 }
 
 void ManyRows::want(const FeedForwardSegments& weights, Operands& operands) const {
-  Weights like = weights.gate.weights;
-  if (weights.needs_decoding()) like.format = WeightFormat::kBf16;
-  want(like, operands);
+  want(format_for(weights, weights.gate), weights.gate.weights.columns(), operands);
 }
 
 Operands ManyRows::operands_for(const CudaMatrix& weights) const {
   Operands operands;
-  for (const Segment& segment : weights.segments) want(segment.weights, operands);
+  for (const Segment& segment : weights.segments)
+    want(operand_format(gpu_, segment.weights.format), segment.weights.columns(), operands);
   return operands;
 }
 
@@ -143,19 +145,16 @@ void ManyRows::route(const NormedRows& in, const CudaMatrix& router, const FeedF
 std::array<TiledProduct, 2> ManyRows::feed_forward_products(const Operands& in,
                                                             const FeedForwardSegments& weights) const {
   Operand hidden = hidden_;
-  hidden.format =
-      weights.needs_decoding() ? WeightFormat::kBf16 : operand_format(gpu_, weights.down.weights.format);
-  return {
-      TiledProduct{.dense = {weights.gate, weights.up},
-                   .width = shape_.width,
-                   .in = in.in(weights.needs_decoding() ? WeightFormat::kBf16
-                                                        : operand_format(gpu_, weights.gate.weights.format)),
-                   .is_gated = true,
-                   .gated_out = hidden},
-      TiledProduct{.dense = {weights.down},
-                   .width = hidden_size_,
-                   .in = hidden,
-                   .out = {Destination::kStoreBf16, results_.values.values, results_.values.stride}}};
+  hidden.format = format_for(weights, weights.down);
+  return {TiledProduct{.dense = {weights.gate, weights.up},
+                       .width = shape_.width,
+                       .in = in.in(format_for(weights, weights.gate)),
+                       .is_gated = true,
+                       .gated_out = hidden},
+          TiledProduct{.dense = {weights.down},
+                       .width = hidden_size_,
+                       .in = hidden,
+                       .out = {Destination::kStoreBf16, results_.values.values, results_.values.stride}}};
 }
 
 void ManyRows::feed_forward(const NormedRows& in, const FeedForwardSegments& weights) {

@@ -32,8 +32,10 @@ class ManyRows {
   Bf16* hidden_scratch() const { return reinterpret_cast<Bf16*>(hidden_.bytes.values); }
 
  private:
-  // Gives memory to the operand that these weights need.
-  void want(const Weights& weights, Operands& operands) const;
+  // Of the operand that one of these matrices meets.
+  WeightFormat format_for(const FeedForwardSegments& weights, const Segment& one) const;
+  // Gives memory to an operand.
+  void want(WeightFormat format, int width, Operands& operands) const;
   Operands operands_for(const CudaMatrix& weights) const;
   Operands operands_for(Rows<Bf16> in, const CudaMatrix& weights) const;
   void want(const FeedForwardSegments& weights, Operands& operands) const;

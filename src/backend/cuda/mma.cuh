@@ -19,16 +19,19 @@ __device__ inline void copy_async_16(void* shared, const void* global, bool is_v
                : "memory");
 }
 
-// For bytes that are read once a step. L2 drops them first, and so keeps code and activations. Where `shared`
-// has a part that all lanes share, ptxas 13.0 may make an illegal instruction of this: it shows as desc[UR1].
-__device__ inline void stream_async_16(void* shared, const void* global, bool is_wanted = true) {
+// For bytes that are read once a step. L2 drops them first, and so keeps code and activations.
+__device__ inline uint64_t streaming_policy() {
   uint64_t policy;
   asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
-  asm volatile(
-      "{\n.reg .pred p;\nsetp.ne.b32 p, %3, 0;\n@p cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, "
-      "%2;\n}" ::"r"(shared_address(shared)),
-      "l"(global), "l"(policy), "r"(static_cast<int>(is_wanted))
-      : "memory");
+  return policy;
+}
+
+// Where `shared` has a part that all lanes share, ptxas 13.0 may make an illegal instruction of this: it
+// shows as desc[UR1].
+__device__ inline void stream_async_16(void* shared, const void* global) {
+  asm volatile("cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, %2;" ::"r"(shared_address(shared)),
+               "l"(global), "l"(streaming_policy())
+               : "memory");
 }
 
 __device__ inline void copy_async_4(void* shared, const void* global) {

@@ -23,7 +23,8 @@ __global__ void __launch_bounds__(kThreads)
   const bool is_query = head < shape.num_heads;
   const bool is_value = head >= shape.num_heads + shape.num_kv_heads;
   const ResolvedRow resolved = attention.step.rows[row];
-  const ResolvedSequence sequence = attention.step.sequences[resolved.sequence];
+  const ResolvedSequence sequence =
+      is_value ? attention.step.sequences[resolved.sequence] : ResolvedSequence{};
   float4 gains[2];
   if (norms.query_gain != nullptr) {
     const float* gain = (is_query ? norms.query_gain : norms.key_gain) + column;

@@ -16,14 +16,14 @@ __global__ void choose_kernel(const StepCounts* counts, FeedForwardShape shape, 
   const int num_rows = counts->rows;
   wait_for_predecessor();
   if (row >= num_rows) return;
-  const Choice choice = as_held(choose_experts(scores[row], shape), shape);
+  const int chosen = choose_experts(scores[row], shape.num_experts, shape.num_chosen);
+  const int expert = as_held(chosen, shape);
   const int lane = lane_index();
-  if (lane > shape.num_chosen) return;
   // Another rank's expert names the shared one's result, which is there to be given no weight.
-  const int place = lane < shape.num_chosen && choice.expert != kNotHeld
-                        ? atomicAdd(routing.expert_counts + choice.expert * kExpertCountStride, 1)
-                        : row;
-  routing.pairs[row][lane] = {choice.expert, place, choice.weight};
+  const int place =
+      expert != kNotHeld ? atomicAdd(routing.expert_counts + expert * kExpertCountStride, 1) : row;
+  const float weight = weigh_experts(scores[row], chosen, shape);
+  if (lane <= shape.num_chosen) routing.pairs[row][lane] = {expert, place, weight};
 }
 
 // Every block repeats the sums over experts, then places its share of the pairs.

@@ -19,8 +19,8 @@ constexpr int kStages = 4;
 constexpr int kRows = 64 * kGroups;
 constexpr int kThreads = (kGroups + 1) * kWarpgroupSize;
 // What each block fetches of the first experts before they are chosen.
-constexpr int kGuessedPieces = 40;
-constexpr int kPieceBytes = 4096;
+constexpr int kGuessedPieces = 48;
+constexpr int kPieceBytes = kWarpSize * kLineBytes;
 using Tiles = Tiling<kRows, kHalf>;
 using Writer = TileWriter<kHalf>;
 
@@ -107,12 +107,17 @@ class Filler {
       num_early_ = min(kStages, product.any_weights().num_strips());
       for (int strip = 0; strip < num_early_ && thread() == 0; ++strip)
         request_weights(tiles, tiles[blockIdx.x], 0, strip, strip);
-    } else if (job_.progress != nullptr && thread() < kGuessedPieces) {
+    } else if (job_.progress != nullptr) {
       // Memory idles while the experts are chosen, and with many rows most of them are.
-      const Weights& weights = product.grouped[thread() % 2].weights;
-      const size_t offset = static_cast<size_t>(thread() / 2 * gridDim.x + blockIdx.x) * kPieceBytes;
-      if (offset + kPieceBytes <= static_cast<size_t>(weights.rows) * weights.row_bytes)
-        prefetch_to_l2(weights.values + offset, kPieceBytes);
+      const Weights& weights = product.grouped[warp_index() % 2].weights;
+      int touched = 0;
+#pragma unroll 4
+      for (int piece = warp_index() % 4 / 2; piece < kGuessedPieces / 2; piece += 2) {
+        const size_t offset = static_cast<size_t>(piece * gridDim.x + blockIdx.x) * kPieceBytes;
+        if (offset + kPieceBytes <= static_cast<size_t>(weights.rows) * weights.row_bytes)
+          touched += touch_line(weights.values + offset + kLineBytes * lane_index());
+      }
+      wait_for_touches(touched);
     }
   }
 

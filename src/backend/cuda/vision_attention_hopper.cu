@@ -38,12 +38,8 @@ struct Shared {
 #ifdef QWICK_HOPPER
 
 template <int kBytes>
-__device__ void copy_bytes(char (&shared)[kBytes], const void* global, Barrier& landed) {
-  asm volatile(
-      "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::"r"(
-          shared_address(shared)),
-      "l"(global), "n"(kBytes), "r"(landed.address())
-      : "memory");
+__device__ void copy_array(char (&shared)[kBytes], const void* global, Barrier& landed) {
+  copy_bytes(shared, global, kBytes, landed);
 }
 
 // Describes cells that are `depth_step` cells apart along the sum, and `side_step` apart across it. Adding n
@@ -136,14 +132,14 @@ __device__ void fetch_tiles(const VisionAttention& attention, int num_tiles, Sha
     Barrier& queries_filled = shared.queries_filled[query_stage.index];
     shared.queries_emptied[query_stage.index].wait(query_stage.parity ^ 1);
     queries_filled.arrive_expecting(sizeof(shared.queries[0]));
-    copy_bytes(shared.queries[query_stage.index], attention.heads.queries.at(tile.head, tile.first_query_row),
+    copy_array(shared.queries[query_stage.index], attention.heads.queries.at(tile.head, tile.first_query_row),
                queries_filled);
     for (int key = tile.first_key_row(); key < tile.end_key; key += kKeys, stage.advance()) {
       Barrier& filled = shared.filled[stage.index];
       shared.emptied[stage.index].wait(stage.parity ^ 1);
       filled.arrive_expecting(sizeof(shared.stages[0]));
-      copy_bytes(shared.stages[stage.index].keys, attention.heads.keys.at(tile.head, key), filled);
-      copy_bytes(shared.stages[stage.index].values, attention.heads.values.at(tile.head, key), filled);
+      copy_array(shared.stages[stage.index].keys, attention.heads.keys.at(tile.head, key), filled);
+      copy_array(shared.stages[stage.index].values, attention.heads.values.at(tile.head, key), filled);
     }
   }
 }
