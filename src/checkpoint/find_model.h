@@ -23,6 +23,7 @@ struct ModelNeeds {
   // Weights beyond this are not downloaded or, where they can be run from the disk, get a warning first.
   size_t memory_bytes = SIZE_MAX;
   bool can_run_from_disk = false;
+  int num_cards = 1;  // that have that memory between them
 };
 
 // A model's folder, or its only or first GGUF file. `name` is one of those, "tiny" for the bundled model, or

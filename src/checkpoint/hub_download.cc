@@ -185,6 +185,14 @@ class Download {
     store_weights({shards.begin(), shards.end()}, wanted);
   }
 
+  std::string advice_on_cards(size_t model_bytes) const {
+    for (const int count : kRankCounts) {
+      if (model_bytes <= needs_.memory_bytes / needs_.num_cards * count)
+        return fmt::format(". On such cards its weights need a --tensor-parallel-size of {} or more", count);
+    }
+    return "";
+  }
+
   // `wanted` are those of the shards that the snapshot lacks, and `first` other files to store before them.
   void store_weights(const std::vector<std::string>& shards, const std::vector<RemoteFile>& wanted,
                      const std::vector<RemoteFile>& first = {}) {
@@ -198,8 +206,7 @@ class Download {
           fmt::format("{} has {} of weights, but the device has room for {}", name_.repository,
                       format_bytes(model_bytes), format_bytes(needs_.memory_bytes));
       if (!needs_.can_run_from_disk)
-        throw Error("{}: choose a smaller model or quantisation, or more cards with --tensor-parallel-size",
-                    cause);
+        throw Error("{}: choose a smaller model or quantisation{}", cause, advice_on_cards(model_bytes));
       spdlog::warn("{}, so it will run slowly, from the disk", cause);
     }
     for (const auto* files : {&first, &wanted}) {

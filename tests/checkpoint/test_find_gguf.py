@@ -185,7 +185,9 @@ def test_what_cannot_work_is_refused_before_the_download(hub, user, label, chang
 
 def test_disk_and_memory_are_checked_before_the_download(hub, user):
     name = f"{REPOSITORY}:UD-Q4_K_XL"
-    assert "the device has room for 3.0 MB" in user.fail(ERROR, name, "3-MB-of-memory")
+    refusal = user.fail(ERROR, name, "3-MB-of-memory")
+    assert "the device has room for 3.0 MB" in refusal
+    assert "--tensor-parallel-size of 2 or more" in refusal
     hub.headers[SHARDS[2]] = {"X-Linked-Size": shutil.disk_usage(user.home).total * 2}
     assert "are free" in user.fail(ERROR, name, "3-MB-of-memory", "from-disk")
     assert "it will run slowly" in user.log
