@@ -521,6 +521,9 @@ TEST_F(LargeProducts, QuantisedQwen35Moe) {
   model.mixer_output(kQ5K);
   model.experts(kQ4K, kQ4K, kQ6K, kQ80);
   model.experts(kInt4Group128, kBf16);
+  // With 99 KB of shared memory, Q8_0's strips and IQ1's codebook leave room for only five rows.
+  config.feed_forward.num_experts = 16;
+  ProductCase("35B", config, {5, 6, 7}).experts(kIq1S, kIq1S, kIq2S, kQ80);
 }
 
 TEST_F(LargeProducts, QuantisedQwen35Dense) {

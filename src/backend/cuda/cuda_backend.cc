@@ -163,7 +163,12 @@ class CudaBackend : public Backend {
 
   std::unique_ptr<Matrix> load_matrix(const StoredMatrix& stored) override {
     if (!loader_) loader_.emplace(gpu_);
-    return loader_->load(stored);
+    std::unique_ptr<CudaMatrix> matrix = loader_->load(stored);
+    for (const Segment& segment : matrix->segments) {
+      if (std::ranges::count(format_examples_, segment.weights.format, &Weights::format) == 0)
+        format_examples_.push_back(segment.weights);
+    }
+    return matrix;
   }
 
   std::unique_ptr<Vector> load_vector(std::span<const float> values) override {
@@ -405,7 +410,9 @@ class CudaBackend : public Backend {
 
   const DeviceStep& step() const { return work_->steps.device(); }
   int num_rows() const { return shape_->counts.rows; }
-  bool are_few(int num_rows) const { return are_few_rows(gpu_, num_rows, config_.hidden_size); }
+  bool are_few(int num_rows) const {
+    return are_few_rows(gpu_, num_rows, config_.hidden_size, format_examples_);
+  }
 
   // Only ManyRows can take a residual that has yet to get the last experts' sum.
   template <typename Residual>
@@ -482,7 +489,8 @@ class CudaBackend : public Backend {
   StepLimits limits_;
   DeviceBytes workspace_memory_;
   std::optional<Workspace> work_;
-  bool has_kept_input_ = false;  // from the router, for the experts
+  std::vector<Weights> format_examples_;  // one of each format loaded; only their sizes are read
+  bool has_kept_input_ = false;           // from the router, for the experts
   Transfers transfers_{gpu_};
   std::optional<MatrixLoader> loader_;  // only while weights arrive
   const StepShape* shape_ = nullptr;    // the current step's, or that of the graph being recorded

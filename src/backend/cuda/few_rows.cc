@@ -88,9 +88,11 @@ Product gated_product(const NormedRows& in, const FeedForwardSegments& weights, 
 
 size_t kept_input_bytes(int width) { return sizeof(KeptInput) + staged_bytes(kFewRows, width); }
 
-bool are_few_rows(const Gpu& gpu, int num_rows, int width) {
-  return num_rows <= kFewRows && std::max(staged_bytes(num_rows, width), kAlwaysStagedBytes) <=
-                                     gpu.block_shared_bytes - row_major_ring_bytes();
+bool are_few_rows(const Gpu& gpu, int num_rows, int width, std::span<const Weights> examples) {
+  const int input_bytes = staged_bytes(num_rows, width);
+  return num_rows <= kFewRows &&
+         std::max(input_bytes, kAlwaysStagedBytes) + row_major_ring_bytes() <= gpu.block_shared_bytes &&
+         input_bytes + least_packed_ring_bytes(examples) <= gpu.block_shared_bytes;
 }
 
 bool can_mix_few_rows(const Gpu& gpu, int num_rows, const FeedForwardShape& shape,

@@ -3,6 +3,8 @@
 // Products for steps of a few rows, where streaming the weights is all that counts. Each is one kernel, with
 // its norm and what follows fused in.
 
+#include <span>
+
 #include "backend/cuda/product_io.h"
 
 namespace qwick::cuda {
@@ -15,8 +17,9 @@ struct KeptInput {
 };
 size_t kept_input_bytes(int width);
 
-// Whether these products can take so many rows of this width as a normed input.
-bool are_few_rows(const Gpu& gpu, int num_rows, int width);
+// Whether these products can take so many rows of this width as a normed input, whichever of the formats
+// of `examples` a product mixes.
+bool are_few_rows(const Gpu& gpu, int num_rows, int width, std::span<const Weights> examples);
 // Whether such rows' values between the experts' two products fit too.
 bool can_mix_few_rows(const Gpu& gpu, int num_rows, const FeedForwardShape& shape,
                       const FeedForwardSegments& routed, const FeedForwardSegments& shared);

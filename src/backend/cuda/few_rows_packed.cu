@@ -213,6 +213,10 @@ Ring ring_for(std::span<const Weights> all) {
 
 int packed_ring_bytes(std::span<const Weights> weights) { return ring_for(weights).least_good_bytes(); }
 
+int least_packed_ring_bytes(std::span<const Weights> weights) {
+  return ring_for(weights).bytes(Ring::kLeastSlots);
+}
+
 void run_packed(const Gpu& gpu, const Product& product) {
   run<PackedStrips>(gpu, product, ring_for(product.weights));
 }

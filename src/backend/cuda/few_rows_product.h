@@ -148,5 +148,6 @@ void run_packed(const Gpu& gpu, const Product& product);
 // The shared memory that these need beside their input.
 int row_major_ring_bytes();
 int packed_ring_bytes(std::span<const Weights> weights);
+int least_packed_ring_bytes(std::span<const Weights> weights);  // with a ring too short to keep memory busy
 
 }  // namespace qwick::cuda::few_rows

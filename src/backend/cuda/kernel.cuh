@@ -53,7 +53,8 @@ void launch(const Gpu& gpu, const Launch& shape, const Args&... args) {
 }
 
 // Lets the next kernel start. Any number of kernels may be waiting, so before its own wait a kernel touches
-// only weights, the resolved step and what earlier steps left in the caches.
+// only weights, the resolved step and what earlier steps left in the caches. If its predecessor waited before
+// it released it, all that the kernels before that one wrote is ready too.
 __device__ inline void release_successor() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.launch_dependents;" ::: "memory");
