@@ -18,6 +18,7 @@ from support import program
 from support.program import DEVICE, QWICK, ROOT, SANITIZER_OPTIONS, TINY_MODEL, tiny_cases
 from support.ranks import (
     ON_LOOPBACK,
+    WITH_OWN_HOSTS,
     cpu_seconds,
     descendants,
     is_running,
@@ -208,7 +209,10 @@ def test_signals_stop_it_as_they_do_one_rank(stop):
 @pytest.mark.parametrize("seconds", [0.01, 0.05, 0.15])
 def test_sigterm_is_not_lost_while_the_ranks_start(seconds):
     command = program.command("serve", TINY_MODEL, "--port", 0, "-tp", 2)
-    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT) as process:
+    variables = program.environment(**WITH_OWN_HOSTS)
+    with subprocess.Popen(
+        command, env=variables, stdout=subprocess.PIPE, stderr=subprocess.STDOUT
+    ) as process:
         time.sleep(seconds)
         process.terminate()
         try:
@@ -234,7 +238,7 @@ def only_error(done):
     ("size", "cause"), [(4, "its 2 attention heads cannot be shared evenly"), (3, "must be 1, 2, 4 or 8")]
 )
 def test_a_size_that_does_not_fit_the_model_is_refused(size, cause):
-    error = only_error(program.run("serve", TINY_MODEL, "--port", 0, "-tp", size))
+    error = only_error(program.run("serve", TINY_MODEL, "--port", 0, "-tp", size, **WITH_OWN_HOSTS))
     assert cause in error
     assert error.endswith("Use 1 or 2")
 

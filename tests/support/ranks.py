@@ -18,20 +18,21 @@ needs_mpi = pytest.mark.skipif(
 MPIRUN = ["mpirun", "--allow-run-as-root", "--oversubscribe", "--bind-to", "none", "--stdin", "none"]
 ON_LOOPBACK = ["env", f"LD_PRELOAD={QWICK.parent}/libqwick_loopback.so"]
 OWN_HOST = str(Path(__file__).with_name("own_host.sh"))
+WITH_OWN_HOSTS = {"OMPI_MCA_orte_fork_agent": OWN_HOST}  # for an mpirun that qwick starts
 ON_THIS_MACHINE = {"plm_rsh_agent": "false", "btl": "self,vader"}
 
 
 def mca(settings: dict[str, object]) -> list[str]:
-    always = {"pml": "ob1", "mpi_yield_when_idle": 1}
+    always = {"pml": "ob1", "mpi_yield_when_idle": 1, "orte_fork_agent": OWN_HOST}
     return [word for name, value in (always | settings).items() for word in ("--mca", name, str(value))]
 
 
 def under_mpirun(command: list[str], count: int) -> list[str]:
-    return [*ON_LOOPBACK, *MPIRUN, *mca(ON_THIS_MACHINE), "-np", str(count), OWN_HOST, *command]
+    return [*ON_LOOPBACK, *MPIRUN, *mca(ON_THIS_MACHINE), "-np", str(count), *command]
 
 
 def serve_ranks(count: int, *arguments: object, **variables: object) -> Server:
-    return Server(*arguments, "--tensor-parallel-size", count, OMPI_MCA_orte_fork_agent=OWN_HOST, **variables)
+    return Server(*arguments, "--tensor-parallel-size", count, **WITH_OWN_HOSTS, **variables)
 
 
 def descendants(pid: int) -> list[int]:
