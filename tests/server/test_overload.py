@@ -40,16 +40,24 @@ def block(stack, server):
     return blocker
 
 
+def streamed_tokens(stream):
+    """Events that only keep a waiting stream alive have none."""
+    *events, last = read_to_end(stream).split(b"data: ")[1:]
+    assert last == b"[DONE]\n\n"
+    return [token for event in events for token in json.loads(event)["choices"][0].get("token_ids") or []]
+
+
 def test_2000_streams_are_held_and_all_are_served():
     resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
     with Server("tiny", "--max-num-seqs", 32) as server, contextlib.ExitStack() as stack:
         blocker = send(stack, server, COMPLETIONS, ENDLESS | {"n": 32})
         server.wait_for_metrics({RUNNING: 32})
-        streams = [send(stack, server, COMPLETIONS, SHORT | {"stream": True}) for _ in range(2000)]
+        body = SHORT | {"stream": True, "return_token_ids": True}
+        streams = [send(stack, server, COMPLETIONS, body) for _ in range(2000)]
         assert all(stream.recv(12) == b"HTTP/1.1 200" for stream in streams)
         server.wait_for_metrics({WAITING: 2000, "qwick:queued_tokens": 2000})
         blocker.close()
-        assert [read_to_end(stream).count(b"data: ") for stream in streams] == [3] * 2000
+        assert [len(streamed_tokens(stream)) for stream in streams] == [2] * 2000
         server.wait_until_idle()
 
 
