@@ -21,6 +21,7 @@ struct alignas(16) Context {
   int num_strips;  // of the block
 };
 
+template <bool kIsLoneRow>
 class InputStage {
  public:
   // The block must synchronise before it goes on.
@@ -29,10 +30,13 @@ class InputStage {
     const int thread = threadIdx.x;
     if (thread < packed::kColumns) routes_.zeros[thread] = 0;
     if (!product.is_routed()) return;
-    if (thread == 0) context_.routed.init(product.num_tokens());
+    if (thread == 0) context_.routed.init(num_tokens());
     if (thread < kMaxExperts / 32) routes_.is_used[thread] = 0;
     if (thread < Routes::kMostUsed) store_as(routes_.choice_of[thread], ~uint64_t{0});
   }
+
+  __device__ int num_tokens() const { return kIsLoneRow ? 1 : product_.num_tokens(); }
+  __device__ bool is_staged() const { return kIsLoneRow || product_.input.is_staged; }
 
   // For multipliers, which must then synchronise.
   __device__ void wait_and_stage() {
@@ -40,9 +44,9 @@ class InputStage {
     const int warp = warp_index();
     if (input.ready.values == nullptr) stage_normed(warp);
     if (product_.routes_after_wait()) touch_upcoming(warp);
-    if (product_.is_routed() && warp < product_.num_tokens()) route(warp);
+    if (product_.is_routed() && warp < num_tokens()) route(warp);
     wait_for_predecessor();
-    if (input.ready.values != nullptr && input.is_staged && warp >= kMultipliers - kFewRows) stage_ready();
+    if (input.ready.values != nullptr && is_staged() && warp >= kMultipliers - kFewRows) stage_ready();
   }
 
   __device__ Bf16* staged() const { return reinterpret_cast<Bf16*>(&context_ + 1); }
@@ -59,13 +63,13 @@ class InputStage {
     if (!input.is_normed()) return {1, 1};
     const int bits = row_warp_bits();
     const auto factor = [&](int row) {
-      const float* sums = context_.sums.square_sums + (min(row, input.num_rows() - 1) << bits);
+      const float* sums = context_.sums.square_sums + (min(row, num_tokens() - 1) << bits);
       float squares = (part >> bits == 0 ? sums[part] : 0) + ((part + 8) >> bits == 0 ? sums[part + 8] : 0);
 #pragma unroll
       for (int step = 4; step < kWarpSize; step *= 2) squares += __shfl_xor_sync(kAllLanes, squares, step);
       return rsqrtf(__fdividef(squares, input.width()) + input.normed.epsilon);
     };
-    return {factor(token), factor(token + 1)};
+    return {factor(token), kIsLoneRow ? 0 : factor(token + 1)};
   }
 
   // For multipliers, once they are done. The blocks share out the work.
@@ -82,13 +86,13 @@ class InputStage {
 
  private:
   // The multipliers that stage each normed row, as a power of two.
-  __device__ int row_warp_bits() const { return __clz(product_.num_tokens() - 1) - __clz(kMultipliers - 1); }
+  __device__ int row_warp_bits() const { return __clz(num_tokens() - 1) - __clz(kMultipliers - 1); }
 
   __device__ void stage_normed(int warp) {
     constexpr int kPasses = 4;  // loads that a thread has in flight
     const NormedRows& rows = product_.input.normed;
     const int row = warp >> row_warp_bits();
-    if (row >= rows.num_rows) return;
+    if (row >= num_tokens()) return;
     const int step = 4 * kWarpSize << row_warp_bits();
     const float* source = rows.row(row);
     Bf16* target = staged() + row * staged_stride(rows.width);
@@ -139,7 +143,7 @@ class InputStage {
     constexpr int kCopiers = kFewRows * kWarpSize;
     const int thread = threadIdx.x % kCopiers;
 #pragma unroll 1
-    for (int row = 0; row < input.num_rows(); ++row) {
+    for (int row = 0; row < num_tokens(); ++row) {
       copy_async(staged() + row * staged_stride(input.width()), input.ready[row],
                  input.width() * sizeof(Bf16), thread, kCopiers);
     }
@@ -161,9 +165,9 @@ class InputStage {
     const unsigned routed_lanes = __ballot_sync(kAllLanes, is_routed);
     int used = 1 + __popc(routed_lanes & ((1U << lane) - 1));
     int num_used = 1 + __popc(routed_lanes);
-    if (product_.num_tokens() > 1) {
+    if (num_tokens() > 1) {
       if (is_routed) atomicOr(routes_.is_used + expert / 32, 1U << expert % 32);
-      asm volatile("bar.sync 1, %0;" ::"r"(product_.num_tokens() * kWarpSize) : "memory");
+      asm volatile("bar.sync 1, %0;" ::"r"(num_tokens() * kWarpSize) : "memory");
       const uint32_t word = routes_.is_used[lane % (kMaxExperts / 32)];
       int through = lane < kMaxExperts / 32 ? __popc(word) : 0;
 #pragma unroll

@@ -19,7 +19,8 @@
 
 namespace qwick::cuda::few_rows {
 
-template <typename Strips>
+// A lone row, staged, gets a kernel of its own, which has fewer instructions to fetch and to run.
+template <typename Strips, bool kIsLoneRow>
 class Block {
  public:
   __device__ Block(const Product& product, const Ring& ring, char* shared)
@@ -89,12 +90,12 @@ class Block {
     const int warp = warp_index();
     Strips strips(ring_, shared_ + ring_.own_offset, warp);
     input_.wait_and_stage();
-    const Input& input = product_.input;
-    const Bf16* rows = Strips::kIsPacked || input.is_staged ? input_.staged() : input.ready.values;
+    const Bf16* rows =
+        Strips::kIsPacked || input_.is_staged() ? input_.staged() : product_.input.ready.values;
     Turns turns(ring_, shared_, warp);
     sync_with_finisher();
     turns.start(uniform(context_.num_strips));
-    strips.multiply(turns, rows, context_.routes.zeros, product_.num_tokens());
+    strips.multiply(turns, rows, context_.routes.zeros, input_.num_tokens());
     input_.keep_staged();
   }
 
@@ -105,7 +106,7 @@ class Block {
     const int num_tiles = uniform(input_.wait_for_tiles());
     release_successor();  // gated experts only now: their successor reads the scores before it waits
     const int num_strips = context_.num_strips = count_strips(num_tiles);
-    Adder adder(ring_, shared_, product_.num_tokens(), num_strips);
+    Adder<kIsLoneRow> adder(ring_, shared_, input_.num_tokens(), num_strips);
     product_.is_gated() ? finish_gated_tiles(num_tiles, adder) : finish_plain_tiles(num_tiles, adder);
   }
 
@@ -114,6 +115,9 @@ class Block {
 
   __device__ static int own_row() { return Strips::kIsPacked ? lane_index() / 4 * 2 : lane_index() / 4; }
   __device__ static int own_token(int i) { return 2 * (lane_index() % 4) + i; }
+  __device__ int tokens_from_own() const {
+    return kIsLoneRow ? own_token(0) == 0 : kept(product_.num_tokens() - own_token(0));
+  }
 
   __device__ float4 wait_for_factors() const {
     sync_with_finisher();
@@ -121,13 +125,13 @@ class Block {
     return {factors.x, factors.y, factors.x, factors.y};
   }
 
-  __device__ void finish_plain_tiles(int num_tiles, Adder& adder) {
+  __device__ void finish_plain_tiles(int num_tiles, Adder<kIsLoneRow>& adder) {
     const Destination& out = product_.out;
     const int kind = uniform(out.kind);
     const int value_bytes = kind == Destination::kStoreBf16 ? sizeof(Bf16) : sizeof(float);
     const int step = uniform(gridDim.x * kTileRows);
     const int next_token_bytes = uniform(out.stride * value_bytes);
-    const int num_tokens = kept(product_.num_tokens() - own_token(0));
+    const int num_tokens = tokens_from_own();
     float4 factors;
 #pragma unroll 1
     for (int tile = blockIdx.x; tile < num_tiles;) {
@@ -175,9 +179,9 @@ class Block {
     }
   }
 
-  __device__ void finish_gated_tiles(int num_tiles, Adder& adder) {
+  __device__ void finish_gated_tiles(int num_tiles, Adder<kIsLoneRow>& adder) {
     const Routes& routes = context_.routes;
-    const int num_tokens = kept(product_.num_tokens() - own_token(0));
+    const int num_tokens = tokens_from_own();
     const bool is_routed = uniform(product_.is_routed()) != 0;
     Bf16* const rows = static_cast<Bf16*>(product_.out.values);
     const int own_offset = kept(own_token(0) * product_.out.stride + own_row());
@@ -193,7 +197,7 @@ class Block {
       if (is_routed) {
         const int used = product_.per_expert.quotient(tile);
 #pragma unroll
-        for (int i = 0; i < 2; ++i) {
+        for (int i = 0; i < (kIsLoneRow ? 1 : 2); ++i) {
           const int choice = routes.choice_of[used][own_token(i)];
           weights[i] = routes.weights[own_token(i)][choice % (kMaxChosenExperts + 1)];
           offsets[i] =
@@ -246,15 +250,15 @@ class Block {
   const Ring& ring_;
   char* shared_;
   Context& context_;
-  InputStage input_;
+  InputStage<kIsLoneRow> input_;
 };
 
-template <typename Strips>
+template <typename Strips, bool kIsLoneRow>
 __global__ void __launch_bounds__(kThreads, 2)
     few_rows_kernel(const __grid_constant__ Product product, const __grid_constant__ Ring ring) {
   extern __shared__ __align__(128) char shared[];
   if (!product.routes_after_wait()) release_successor();
-  Block<Strips> block(product, ring, shared);
+  Block<Strips, kIsLoneRow> block(product, ring, shared);
   const int warp = warp_index();
   if (warp < kMultipliers) {
     block.multiply();
@@ -283,8 +287,10 @@ void run(const Gpu& gpu, const Product& product, Ring ring) {
   // A last round of a few tiles cannot keep memory busy, so with few rounds fewer blocks take equal shares.
   const dim3 grid(is_exclusive ? std::min(num_units, gpu.num_sms)
                                : ceil_div(num_units, ceil_div(num_units, gpu.num_sms)));
-  launch<few_rows_kernel<Strips>>(
-      gpu, {grid, kThreads, std::max(bytes, is_exclusive ? gpu.exclusive_shared_bytes() : 0)}, product, ring);
+  const Launch shape{grid, kThreads, std::max(bytes, is_exclusive ? gpu.exclusive_shared_bytes() : 0)};
+  product.num_tokens() == 1 && product.input.is_staged
+      ? launch<few_rows_kernel<Strips, true>>(gpu, shape, product, ring)
+      : launch<few_rows_kernel<Strips, false>>(gpu, shape, product, ring);
 }
 
 }  // namespace qwick::cuda::few_rows

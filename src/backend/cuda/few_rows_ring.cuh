@@ -125,12 +125,13 @@ class Turns {
 
 // The finisher's way through the ring. A fragment has four pairs of tokens. With only one, the lanes of the
 // others share out the strips.
+template <bool kIsLoneRow>
 class Adder {
  public:
   __device__ Adder(const Ring& ring, char* shared, int num_tokens, int all_strips)
       : ring_(ring),
         shared_(shared),
-        has_one_pair_(uniform(num_tokens <= 2) != 0),
+        has_one_pair_(kIsLoneRow || uniform(num_tokens <= 2) != 0),
         longest_run_(
             uniform(has_one_pair_ && all_strips <= kFewStrips ? ring.num_multipliers : ring.short_run)),
         own_strip_(kept(has_one_pair_ ? lane_index() % 4 : 0)),
@@ -160,13 +161,14 @@ class Adder {
       if (lane_index() < count) own.emptied.arrive();
     } while (num_strips > 0);
     if (!has_one_pair_) return sums;
+    if (kIsLoneRow) return {lane_sum<4>(sums.x), 0, lane_sum<4>(sums.z), 0};
     return {lane_sum<4>(sums.x), lane_sum<4>(sums.y), lane_sum<4>(sums.z), lane_sum<4>(sums.w)};
   }
 
  private:
   // Long runs end a product soonest, but memory idles while their slots wait. So they are only for one pair
   // and a block with few strips.
-  static constexpr int kFewStrips = 128;
+  static constexpr int kFewStrips = 64;
   static constexpr int kShortRun = Ring::kShortRun;
 
   template <int kMost>
