@@ -7,7 +7,7 @@ import sys
 
 from support import program
 from support.problems import read_lines, write_word_problems
-from support.ranks import OWN_HOST, needs_mpi
+from support.ranks import WITH_OWN_HOSTS, needs_mpi
 
 pytestmark = needs_mpi
 
@@ -28,7 +28,7 @@ def accept(check, test, *flags):
             *small,
             *flags,
         ],
-        env=program.environment(OMPI_MCA_orte_fork_agent=OWN_HOST),
+        env=program.environment(**WITH_OWN_HOSTS),
         stdout=subprocess.PIPE,
         text=True,
         timeout=300,

@@ -15,6 +15,7 @@ from support.server import (
     MESSAGES,
     RESPONSES,
     Server,
+    parse_chunks,
     raw_post,
     read_to_end,
     read_until,
@@ -40,11 +41,10 @@ def block(stack, server):
     return blocker
 
 
-def streamed_tokens(stream):
-    """Events that only keep a waiting stream alive have none."""
-    *events, last = read_to_end(stream).split(b"data: ")[1:]
-    assert last == b"[DONE]\n\n"
-    return [token for event in events for token in json.loads(event)["choices"][0].get("token_ids") or []]
+def tokens_of_each_chunk(stream):
+    """Without the chunks that only keep a waiting stream alive."""
+    chunks = parse_chunks(read_to_end(stream).decode().partition("\r\n\r\n")[2])
+    return [len(tokens) for chunk in chunks if (tokens := chunk["choices"][0].get("token_ids"))]
 
 
 def test_2000_streams_are_held_and_all_are_served():
@@ -57,7 +57,7 @@ def test_2000_streams_are_held_and_all_are_served():
         assert all(stream.recv(12) == b"HTTP/1.1 200" for stream in streams)
         server.wait_for_metrics({WAITING: 2000, "qwick:queued_tokens": 2000})
         blocker.close()
-        assert [len(streamed_tokens(stream)) for stream in streams] == [2] * 2000
+        assert [tokens_of_each_chunk(stream) for stream in streams] == [[1, 1]] * 2000
         server.wait_until_idle()
 
 

@@ -178,10 +178,7 @@ class Server:
         response, data = self.request("POST", path, body | {"stream": True})
         assert response.status == 200, data
         assert response.getheader("Content-Type").startswith("text/event-stream")
-        *events, done, rest = data.decode().split("\n\n")
-        assert (done, rest) == ("data: [DONE]", "")
-        assert all(event.startswith("data: ") and len(event.splitlines()) == 1 for event in events)
-        return [json.loads(event.removeprefix("data: ")) for event in events]
+        return parse_chunks(data.decode())
 
     def events(self, path: str, body: dict[str, Any]) -> list[Any]:
         """The data of a stream of named events, after checking how they are framed."""
@@ -194,6 +191,14 @@ class Server:
             parsed.append(json.loads(line.removeprefix("data: ")))
             assert name == f"event: {parsed[-1]['type']}"
         return parsed
+
+
+def parse_chunks(stream: str) -> list[Any]:
+    """Those of a whole stream that ends in [DONE]."""
+    *events, done, rest = stream.split("\n\n")
+    assert (done, rest) == ("data: [DONE]", "")
+    assert all(event.startswith("data: ") and len(event.splitlines()) == 1 for event in events)
+    return [json.loads(event.removeprefix("data: ")) for event in events]
 
 
 def raw_post(path: str, body: Any, version: str = "1.1") -> bytes:
